@@ -1,0 +1,1 @@
+//! Trains small language models on hand-written CUDA kernels, with a CPU backend as the reference.

@@ -1,0 +1,1 @@
+//! An emulated CUDA driver.
