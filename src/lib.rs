@@ -1,1 +1,5 @@
 //! Trains small language models on hand-written CUDA kernels, with a CPU backend as the reference.
+
+pub mod backend;
+pub mod model;
+pub mod random;

@@ -1,0 +1,248 @@
+//! The backend trait, and the device handle that adds memory management, shape checks and profiling to it.
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::rc::Rc;
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+use bytemuck::Pod;
+use half::bf16;
+use half::slice::HalfFloatSliceExt;
+
+use super::decode::{DecodeTokens, StoreKv};
+use super::memory::{Arena, Region};
+use super::operations::*;
+use super::{DType, Tensor};
+
+#[derive(Clone, Debug)]
+pub struct DeviceInfo {
+    /// `cpu` or `cuda:N`.
+    pub identifier: String,
+    pub name: String,
+    pub is_gpu: bool,
+    pub supports_bf16: bool,
+    /// Peak memory bandwidth in bytes a second, if the device reports it.
+    pub memory_bandwidth: Option<f64>,
+}
+
+/// Waits for a copy to the host that is already queued, and returns its words.
+pub type Download = Box<dyn FnOnce() -> Result<Vec<u32>>>;
+
+/// Memory and transfers. Transfers and operations take effect in the order of the calls.
+pub trait Backend: Operations {
+    fn get_info(&self) -> &DeviceInfo;
+    /// Returns `None` if the limit is unknown.
+    fn get_free_byte_count(&self) -> Result<Option<usize>>;
+    /// Returns why the operations cannot run a model of these sizes, if they cannot.
+    fn check_model_sizes(&self, _head_dim: usize, _row_lengths: &[(&str, usize)]) -> Result<()> {
+        Ok(())
+    }
+    /// Returns uninitialized memory, aligned to 256 bytes.
+    fn allocate(&self, byte_count: usize) -> Result<u64>;
+    /// # Safety
+    /// `allocate(byte_count)` must have returned `address`, and no later call may use it.
+    unsafe fn free(&self, address: u64, byte_count: usize);
+    /// `bytes` may be reused on return. A small upload does not wait for the device.
+    fn upload(&self, target: &Tensor, bytes: &[u8]) -> Result<()>;
+    /// Waits for all queued work.
+    fn download(&self, bytes: &mut [u8], source: &Tensor) -> Result<()>;
+    /// Queues a copy of a small tensor of 4-byte elements, without waiting.
+    fn start_download(&self, source: &Tensor) -> Result<Download>;
+    fn synchronize(&self) -> Result<()>;
+}
+
+/// Declares each operation once: as a method that backends implement, and as the checked method of `Device`.
+macro_rules! define_operations {
+    ($($method:ident: $arguments:ident,)*) => {
+        /// Each method may assume that the `check` of its arguments has passed.
+        pub trait Operations {
+            $(fn $method(&self, arguments: &$arguments) -> Result<()>;)*
+        }
+
+        impl Device {
+            $(pub fn $method(&self, arguments: &$arguments) -> Result<()> {
+                arguments.check();
+                self.run_operation(stringify!($method), || self.backend.$method(arguments))
+            })*
+        }
+    };
+}
+
+define_operations! {
+    fill_zero: FillZero,
+    gather_rows: GatherRows,
+    scatter_add_rows: ScatterAddRows,
+    multiply_matrices: Matmul,
+    add_bias: AddBias,
+    accumulate_bias_gradient: BiasGradient,
+    apply_rms_norm: RmsNorm,
+    backpropagate_rms_norm: RmsNormGradient,
+    apply_rope: Rope,
+    backpropagate_rope: RopeGradient,
+    apply_attention: Attention,
+    backpropagate_attention: AttentionGradient,
+    apply_swiglu: Swiglu,
+    backpropagate_swiglu: SwigluGradient,
+    route_tokens: RouteTokens,
+    dispatch_tokens: DispatchTokens,
+    combine_experts: CombineExperts,
+    multiply_grouped: GroupedMatmul,
+    compute_router_loss: RouterLoss,
+    backpropagate_router: RouterGradient,
+    compute_divergence: Divergence,
+    compute_squared_norm: SquaredNorm,
+    update_parameters: UpdateParameters,
+    store_kv: StoreKv,
+    decode_tokens: DecodeTokens,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct OperationTime {
+    pub call_count: usize,
+    pub seconds: f64,
+}
+
+pub struct Device {
+    backend: Rc<dyn Backend>,
+    /// The dtype of matrix operands and activations.
+    dtype: DType,
+    /// Gives each scratch tensor its own poisoned allocation, so that checkers see overruns and stale reads.
+    is_checked: bool,
+    is_planning: Cell<bool>,
+    arena: RefCell<Option<Rc<Arena>>>,
+    profile: RefCell<Option<BTreeMap<&'static str, OperationTime>>>,
+}
+
+impl Device {
+    pub fn new(backend: Rc<dyn Backend>, dtype: DType, is_checked: bool) -> Self {
+        let (arena, profile) = Default::default();
+        Self { backend, dtype, is_checked, is_planning: Cell::new(false), arena, profile }
+    }
+
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    pub fn backend(&self) -> &dyn Backend {
+        &*self.backend
+    }
+
+    /// Allocates an uninitialized tensor outside the arena.
+    pub fn allocate(&self, dtype: DType, row_count: usize, column_count: usize) -> Result<Tensor> {
+        let region = Region::allocate(&self.backend, count_bytes(dtype, row_count, column_count)?)?;
+        let tensor = Tensor::new(region, dtype, row_count, column_count);
+        if self.is_checked {
+            // All bits set is a NaN in both float dtypes, and an index past every tensor.
+            self.backend.upload(&tensor, &vec![0xff; tensor.byte_count()])?;
+        }
+        Ok(tensor)
+    }
+
+    /// Returns an uninitialized tensor from the arena, or from a separate allocation if the arena has no room.
+    pub fn allocate_scratch(&self, dtype: DType, row_count: usize, column_count: usize) -> Result<Tensor> {
+        let byte_count = count_bytes(dtype, row_count, column_count)?;
+        match self.arena.borrow().as_ref().and_then(|arena| arena.allocate(byte_count)) {
+            Some(region) => Ok(Tensor::new(region, dtype, row_count, column_count)),
+            None => self.allocate(dtype, row_count, column_count),
+        }
+    }
+
+    /// Returns a scratch tensor of the operand dtype.
+    pub fn allocate_activation(&self, row_count: usize, column_count: usize) -> Result<Tensor> {
+        self.allocate_scratch(self.dtype, row_count, column_count)
+    }
+
+    /// Returns the peak scratch bytes of `work`, by running it with operations and uploads skipped.
+    /// `work` must not download, nor keep a scratch tensor.
+    pub fn measure_scratch(&self, work: impl FnOnce() -> Result<()>) -> Result<usize> {
+        let planning_arena = Arena::new(None);
+        let arena = self.arena.replace(Some(planning_arena.clone()));
+        self.is_planning.set(true);
+        let result = work();
+        self.is_planning.set(false);
+        self.arena.replace(arena);
+        assert_eq!(Rc::strong_count(&planning_arena), 1, "a scratch tensor outlives the planning run");
+        result.map(|()| planning_arena.get_peak_byte_count())
+    }
+
+    /// Replaces the arena with one of `byte_count` bytes.
+    pub fn reserve_scratch(&self, byte_count: usize) -> Result<()> {
+        self.arena.take();
+        if !self.is_checked {
+            self.arena.replace(Some(Arena::new(Some(Region::allocate(&self.backend, byte_count)?))));
+        }
+        Ok(())
+    }
+
+    pub fn upload<T: Pod>(&self, target: &Tensor, values: &[T]) -> Result<()> {
+        assert!(target.is_contiguous() && size_of_val(values) == target.byte_count(), "upload size is not {target:?}");
+        self.run_operation("upload", || self.backend.upload(target, bytemuck::cast_slice(values)))
+    }
+
+    /// Uploads `values`, rounded to the dtype of `target`.
+    pub fn upload_floats(&self, target: &Tensor, values: &[f32]) -> Result<()> {
+        if target.dtype() != DType::Bf16 {
+            return self.upload(target, values);
+        }
+        let mut rounded = vec![bf16::ZERO; values.len()];
+        rounded.convert_from_f32_slice(values);
+        self.upload(target, &rounded)
+    }
+
+    /// Returns a `U32` scratch tensor with one row per item.
+    pub fn upload_rows<T: Pod>(&self, items: &[T]) -> Result<Tensor> {
+        let tensor = self.allocate_scratch(DType::U32, items.len(), size_of::<T>() / 4)?;
+        self.upload(&tensor, items)?;
+        Ok(tensor)
+    }
+
+    pub fn download<T: Pod>(&self, source: &Tensor) -> Result<Vec<T>> {
+        assert!(source.is_contiguous() && !self.is_planning.get(), "{source:?} cannot be downloaded");
+        let mut values = bytemuck::zeroed_vec(source.byte_count() / size_of::<T>());
+        self.backend.download(bytemuck::cast_slice_mut(&mut values), source)?;
+        Ok(values)
+    }
+
+    pub fn download_floats(&self, source: &Tensor) -> Result<Vec<f32>> {
+        match source.dtype() {
+            DType::Bf16 => Ok(self.download::<bf16>(source)?.to_f32_vec()),
+            _ => self.download(source),
+        }
+    }
+
+    pub fn start_download(&self, source: &Tensor) -> Result<Download> {
+        assert!(source.is_contiguous() && source.dtype().get_size() == 4, "{source:?} cannot be downloaded");
+        assert!(!self.is_planning.get(), "a planning run cannot download");
+        self.backend.start_download(source)
+    }
+
+    /// Runs `work`, waiting for the device after each operation, and returns the time of each kind.
+    pub fn profile(&self, work: impl FnOnce() -> Result<()>) -> Result<BTreeMap<&'static str, OperationTime>> {
+        self.backend.synchronize()?;
+        self.profile.replace(Some(BTreeMap::new()));
+        let result = work();
+        let profile = self.profile.take().unwrap_or_default();
+        result.map(|()| profile)
+    }
+
+    fn run_operation(&self, name: &'static str, operation: impl FnOnce() -> Result<()>) -> Result<()> {
+        if self.is_planning.get() {
+            return Ok(());
+        }
+        let start = Instant::now();
+        operation().with_context(|| format!("{name} failed"))?;
+        if let Some(profile) = self.profile.borrow_mut().as_mut() {
+            self.backend.synchronize()?;
+            let time = profile.entry(name).or_default();
+            time.call_count += 1;
+            time.seconds += start.elapsed().as_secs_f64();
+        }
+        Ok(())
+    }
+}
+
+fn count_bytes(dtype: DType, row_count: usize, column_count: usize) -> Result<usize> {
+    let byte_count = row_count.checked_mul(column_count).and_then(|count| count.checked_mul(dtype.get_size()));
+    byte_count.with_context(|| format!("a tensor of {row_count} x {column_count} elements exceeds the address space"))
+}

@@ -1,0 +1,10 @@
+//! The fused operations that models are written over. `cpu` is the reference; `cuda` runs the kernels.
+
+pub mod decode;
+mod device;
+mod memory;
+pub mod operations;
+mod tensor;
+
+pub use device::{Backend, Device, DeviceInfo, Download, OperationTime, Operations};
+pub use tensor::{DType, Tensor};

@@ -1,0 +1,4 @@
+//! The decoder family, written once over the backend.
+
+pub mod config;
+pub mod layout;
