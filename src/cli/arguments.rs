@@ -1,0 +1,147 @@
+//! The groups of flags that several commands share, and the parsers of their values.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use clap::{Args, ValueEnum};
+use serde_json::Value;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum DTypeName {
+    Float32,
+    Bfloat16,
+    Float16,
+}
+
+#[derive(Args, Clone, Debug)]
+#[command(next_help_heading = "Device")]
+pub struct ComputeArguments {
+    /// auto, cpu, cuda or cuda:N
+    #[arg(long, default_value = "auto", value_parser = parse_device)]
+    pub device: String,
+    /// The dtype of matrix operands [default: bfloat16 on a GPU that supports it, else float32]
+    #[arg(long)]
+    pub dtype: Option<DTypeName>,
+    /// CPU threads [default: all cores]
+    #[arg(long, value_name = "N", value_parser = parse_count)]
+    pub threads: Option<usize>,
+    /// The seed of all random numbers
+    #[arg(long, value_name = "N", default_value_t = 42)]
+    pub seed: u64,
+    /// Turns CUDA graphs and dependent launch off; the results are the same
+    #[arg(long)]
+    pub no_graphs: bool,
+    /// Gives each tensor its own poisoned allocation
+    #[arg(long, hide = true)]
+    pub checked: bool,
+}
+
+impl ComputeArguments {
+    /// Applies `--threads`. It must precede the first parallel work.
+    pub fn initialize_threads(&self) -> Result<()> {
+        let Some(thread_count) = self.threads else { return Ok(()) };
+        let result = rayon::ThreadPoolBuilder::new().num_threads(thread_count).build_global();
+        result.with_context(|| format!("cannot start {thread_count} threads; lower --threads"))
+    }
+}
+
+#[derive(Args, Clone, Debug)]
+#[command(next_help_heading = "Model")]
+pub struct ModelArguments {
+    /// The directory of the tokenizer files; required for a .pth file [default: the model's]
+    #[arg(long, value_name = "DIR")]
+    pub tokenizer: Option<String>,
+    /// Overrides a key of the model's config; may be repeated
+    #[arg(long = "set", value_name = "KEY=JSON", value_parser = parse_assignment)]
+    pub config_overrides: Vec<(String, Value)>,
+}
+
+#[derive(Args, Clone, Debug)]
+#[command(next_help_heading = "Chat template")]
+pub struct TemplateArguments {
+    /// Replaces the model's chat template, and is saved with a trained model
+    #[arg(long, value_name = "FILE|teacher")]
+    pub chat_template: Option<String>,
+    /// A chat template variable, such as enable_thinking=false; may be repeated
+    #[arg(long = "template-var", value_name = "NAME=JSON", value_parser = parse_assignment)]
+    pub template_variables: Vec<(String, Value)>,
+}
+
+/// Each command says for itself whether `--data` is required.
+#[derive(Args, Clone, Debug)]
+#[command(next_help_heading = "Data")]
+pub struct DataArguments {
+    /// JSON Lines, a JSON array, Parquet, or a directory of shards; may be repeated
+    #[arg(long, value_name = "FILE")]
+    pub data: Vec<PathBuf>,
+    /// The column that holds the prompt, as a string or as messages [default: conversations, messages or prompt]
+    #[arg(long, value_name = "NAME")]
+    pub prompt_column: Option<String>,
+    /// Adds a system turn to each prompt
+    #[arg(long, value_name = "TEXT")]
+    pub system: Option<String>,
+    /// The maximum number of prompt tokens; the last are kept
+    #[arg(long, value_name = "N", default_value_t = 768, value_parser = parse_count)]
+    pub max_seq_len: usize,
+    /// The maximum number of completion tokens; the first are kept
+    #[arg(long, value_name = "N", default_value_t = 256, value_parser = parse_count)]
+    pub max_gen_len: usize,
+}
+
+/// The destination of a command that writes rows.
+#[derive(Args, Clone, Debug)]
+#[command(next_help_heading = "Output")]
+pub struct RowOutputArguments {
+    /// The JSON Lines file to write [default: standard output]
+    #[arg(long, value_name = "FILE")]
+    pub out: Option<PathBuf>,
+    /// Replaces an existing --out
+    #[arg(long)]
+    pub overwrite: bool,
+}
+
+fn parse_device(text: &str) -> Result<String, String> {
+    let is_numbered = text.strip_prefix("cuda:").is_some_and(|index| index.parse::<u16>().is_ok());
+    if is_numbered || ["auto", "cpu", "cuda", "mps"].contains(&text) {
+        return Ok(text.to_owned());
+    }
+    Err("expected auto, cpu, cuda or cuda:N".to_owned())
+}
+
+/// The limit keeps products of two counts, and so every size derived from flags, far from overflow.
+const MAX_COUNT: usize = 1 << 30;
+
+/// Parses an integer of at least 1.
+pub fn parse_count(text: &str) -> Result<usize, String> {
+    let count = text.parse().ok().filter(|count| (1..=MAX_COUNT).contains(count));
+    count.ok_or_else(|| format!("expected an integer from 1 to {MAX_COUNT}"))
+}
+
+fn parse_number(text: &str, is_valid: impl Fn(f64) -> bool, expected: &str) -> Result<f64, String> {
+    let number = text.parse().ok().filter(|&number: &f64| (number as f32).is_finite() && is_valid(number));
+    number.ok_or_else(|| format!("expected {expected}"))
+}
+
+pub fn parse_fraction(text: &str) -> Result<f64, String> {
+    parse_number(text, |number| (0.0..=1.0).contains(&number), "a number from 0 to 1")
+}
+
+pub fn parse_positive_fraction(text: &str) -> Result<f64, String> {
+    parse_number(text, |number| number > 0.0 && number <= 1.0, "a number above 0 and at most 1")
+}
+
+pub fn parse_positive(text: &str) -> Result<f64, String> {
+    parse_number(text, |number| number > 0.0 && (number as f32).is_normal(), "a number above 0")
+}
+
+pub fn parse_non_negative(text: &str) -> Result<f64, String> {
+    parse_number(text, |number| number >= 0.0, "a number of at least 0")
+}
+
+/// Parses `NAME=JSON`. Python's `False` is rejected rather than read as a string, which a template takes as true.
+pub fn parse_assignment(text: &str) -> Result<(String, Value), String> {
+    let (name, value) = text.split_once('=').filter(|(name, _)| !name.is_empty()).ok_or("expected NAME=JSON")?;
+    let value = serde_json::from_str(value)
+        .map_err(|_| format!("{value} is not JSON; write true, false, null, a number, or a string as '\"text\"'"))?;
+    Ok((name.to_owned(), value))
+}

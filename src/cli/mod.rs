@@ -1,0 +1,87 @@
+//! The command line: flags become plain settings here, and errors become exit statuses.
+
+pub mod arguments;
+
+use std::io::ErrorKind;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+
+use crate::console::print_line;
+
+const USAGE_STATUS: u8 = 2;
+/// 128 + SIGPIPE.
+const CLOSED_PIPE_STATUS: u8 = 141;
+
+/// Trains small language models on hand-written CUDA kernels, or on the CPU
+#[derive(Parser)]
+#[command(name = "retort", version, arg_required_else_help = true)]
+struct CommandLine {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {}
+
+impl Command {
+    fn run(self) -> Result<()> {
+        match self {}
+    }
+}
+
+/// A combination of flags that clap cannot reject by itself. It exits with status 2.
+#[derive(Debug)]
+pub struct UsageError(pub String);
+
+impl std::fmt::Display for UsageError {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        formatter.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for UsageError {}
+
+/// Runs the process's command line.
+pub fn run() -> ExitCode {
+    exit_quietly_on_closed_pipe();
+    match CommandLine::try_parse().map_err(anyhow::Error::from).and_then(|line| line.command.run()) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => ExitCode::from(report_error(&error)),
+    }
+}
+
+/// Prints `error` and returns its exit status.
+fn report_error(error: &anyhow::Error) -> u8 {
+    if let Some(error) = error.downcast_ref::<clap::Error>() {
+        let _ = error.print();
+        return if error.use_stderr() { USAGE_STATUS } else { 0 };
+    }
+    if error.chain().any(is_closed_pipe) {
+        return CLOSED_PIPE_STATUS;
+    }
+    print_line(format_args!("error: {error:#}"));
+    if error.is::<UsageError>() { USAGE_STATUS } else { 1 }
+}
+
+fn is_closed_pipe(cause: &(dyn std::error::Error + 'static)) -> bool {
+    let io_kind = cause.downcast_ref::<std::io::Error>().map(std::io::Error::kind);
+    let json_kind = cause.downcast_ref::<serde_json::Error>().and_then(serde_json::Error::io_error_kind);
+    io_kind.or(json_kind) == Some(ErrorKind::BrokenPipe)
+}
+
+/// `println!` panics when it cannot write, as in `retort doctor | head -1`.
+fn exit_quietly_on_closed_pipe() {
+    let default_hook = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |info| match info.payload_as_str() {
+        Some(message) if message.starts_with("failed printing to") => {
+            if message.contains("Broken pipe") {
+                std::process::exit(CLOSED_PIPE_STATUS.into());
+            }
+            print_line(format_args!("error: {message}"));
+            std::process::exit(1);
+        }
+        _ => default_hook(info),
+    }));
+}
