@@ -1,0 +1,136 @@
+//! The CPU backend: the reference for the CUDA kernels, and what runs without a GPU.
+//!
+//! Operations compute on float32 slices; `memory::Access` widens bfloat16 activations and rounds them back.
+//! The same input gives the same bits on one machine, whatever the number of threads.
+
+mod attention;
+mod decode;
+mod divergence;
+mod dot_kernel;
+mod kv_cache;
+mod matmul;
+mod matrix;
+mod memory;
+mod moe;
+mod norm;
+mod optimizer;
+mod parallel;
+mod rope;
+mod rows;
+mod sampling;
+mod swiglu;
+mod vector;
+
+use anyhow::Result;
+
+use self::memory::HostMemory;
+use super::decode::{DecodeTokens, StoreKv};
+use super::operations::*;
+use super::{Backend, DeviceInfo, Download, Operations, Tensor};
+
+pub struct CpuBackend {
+    info: DeviceInfo,
+    memory: HostMemory,
+}
+
+impl CpuBackend {
+    pub fn new() -> Self {
+        let name = read_processor_name().unwrap_or_else(|| format!("{} CPU", std::env::consts::ARCH));
+        let info = DeviceInfo {
+            identifier: "cpu".to_owned(),
+            name,
+            is_gpu: false,
+            supports_bf16: true,
+            memory_bandwidth: None,
+        };
+        Self { info, memory: HostMemory::default() }
+    }
+}
+
+impl Default for CpuBackend {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+fn read_processor_name() -> Option<String> {
+    let text = std::fs::read_to_string("/proc/cpuinfo").ok()?;
+    let (_, name) = text.lines().find(|line| line.starts_with("model name"))?.split_once(':')?;
+    Some(name.trim().to_owned())
+}
+
+impl Backend for CpuBackend {
+    fn get_info(&self) -> &DeviceInfo {
+        &self.info
+    }
+
+    fn get_free_byte_count(&self) -> Result<Option<usize>> {
+        Ok(memory::get_available_byte_count())
+    }
+
+    fn allocate(&self, byte_count: usize) -> Result<u64> {
+        self.memory.allocate(byte_count)
+    }
+
+    unsafe fn free(&self, address: u64, _byte_count: usize) {
+        self.memory.free(address);
+    }
+
+    fn upload(&self, target: &Tensor, bytes: &[u8]) -> Result<()> {
+        self.memory.begin_access().write(target).copy_from_slice(bytes);
+        Ok(())
+    }
+
+    fn download(&self, bytes: &mut [u8], source: &Tensor) -> Result<()> {
+        bytes.copy_from_slice(self.memory.begin_access().read(source));
+        Ok(())
+    }
+
+    fn start_download(&self, source: &Tensor) -> Result<Download> {
+        let words = self.memory.begin_access().read(source).to_vec();
+        Ok(Box::new(|| Ok(words)))
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// Implements each operation by the function of the same name in its family's module.
+macro_rules! delegate_operations {
+    ($($module:ident::$method:ident: $arguments:ident,)*) => {
+        impl Operations for CpuBackend {
+            $(fn $method(&self, arguments: &$arguments) -> Result<()> {
+                $module::$method(&self.memory.begin_access(), arguments)
+            })*
+        }
+    };
+}
+
+delegate_operations! {
+    rows::fill_zero: FillZero,
+    rows::gather_rows: GatherRows,
+    rows::scatter_add_rows: ScatterAddRows,
+    matmul::multiply_matrices: Matmul,
+    rows::add_bias: AddBias,
+    rows::accumulate_bias_gradient: BiasGradient,
+    norm::apply_rms_norm: RmsNorm,
+    norm::backpropagate_rms_norm: RmsNormGradient,
+    rope::apply_rope: Rope,
+    rope::backpropagate_rope: RopeGradient,
+    attention::apply_attention: Attention,
+    attention::backpropagate_attention: AttentionGradient,
+    swiglu::apply_swiglu: Swiglu,
+    swiglu::backpropagate_swiglu: SwigluGradient,
+    moe::route_tokens: RouteTokens,
+    moe::dispatch_tokens: DispatchTokens,
+    moe::combine_experts: CombineExperts,
+    matmul::multiply_grouped: GroupedMatmul,
+    moe::compute_router_loss: RouterLoss,
+    moe::backpropagate_router: RouterGradient,
+    divergence::compute_divergence: Divergence,
+    optimizer::compute_squared_norm: SquaredNorm,
+    optimizer::update_parameters: UpdateParameters,
+    kv_cache::store_kv: StoreKv,
+    decode::decode_tokens: DecodeTokens,
+}
