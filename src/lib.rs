@@ -3,5 +3,7 @@
 pub mod backend;
 pub mod cli;
 pub mod console;
+pub mod jobs;
 pub mod model;
 pub mod random;
+pub mod rollout;

@@ -166,9 +166,22 @@ impl Device {
         result.map(|()| planning_arena.get_peak_byte_count())
     }
 
-    /// Replaces the arena with one of `byte_count` bytes.
-    pub fn reserve_scratch(&self, byte_count: usize) -> Result<()> {
+    /// Returns the free bytes, less a reserve for the driver's and the libraries' own allocations.
+    pub fn get_plannable_byte_count(&self) -> Result<usize> {
+        Ok(self.backend.get_free_byte_count()?.map_or(usize::MAX, |free| free - (free / 8).min(512 << 20)))
+    }
+
+    /// Replaces the arena with one of `byte_count` bytes. `remedy` names the flags that lower that number.
+    pub fn reserve_scratch(&self, byte_count: usize, remedy: &str) -> Result<()> {
         self.arena.take();
+        let available_count = self.get_plannable_byte_count()?;
+        anyhow::ensure!(
+            byte_count <= available_count,
+            "a step needs {} MiB beside the weights, but {} has {} MiB free: {remedy}",
+            byte_count.div_ceil(1 << 20),
+            self.backend.get_info().identifier,
+            available_count >> 20
+        );
         if !self.is_checked {
             self.arena.replace(Some(Arena::new(Some(Region::allocate(&self.backend, byte_count)?))));
         }

@@ -1,5 +1,6 @@
 //! The fused operations that models are written over. `cpu` is the reference; `cuda` runs the kernels.
 
+pub mod cuda;
 pub mod decode;
 mod device;
 mod memory;

@@ -1,0 +1,135 @@
+//! The CUDA backend: each file beside this one launches the kernels of the `kernels/` file of its name.
+
+mod blas;
+mod context;
+mod launch;
+pub mod modules;
+mod operations;
+mod transfer;
+
+use std::rc::Rc;
+
+use anyhow::{Context as _, Result, ensure};
+use cudarc::driver::result;
+
+use self::blas::Blas;
+use self::context::Context;
+pub use self::context::{Limits, format_version, initialize_driver, is_driver_present};
+use self::launch::Launcher;
+use self::transfer::Transfers;
+use super::{Backend, DType, DeviceInfo, Download, Tensor};
+
+/// Room for the partial sums of one operation.
+const WORKSPACE_BYTE_COUNT: usize = 32 << 20;
+
+pub struct CudaBackend {
+    info: DeviceInfo,
+    pub limits: Limits,
+    launcher: Launcher,
+    transfers: Rc<Transfers>,
+    blas: Blas,
+    /// The address of `WORKSPACE_BYTE_COUNT` bytes, followed by cuBLAS's workspace. No operation leaves data there.
+    workspace: u64,
+    context: Rc<Context>,
+}
+
+impl CudaBackend {
+    pub fn open(index: usize, uses_graphs: bool) -> Result<Self> {
+        let context = Rc::new(Context::open(index)?);
+        let limits = context.limits;
+        let launcher = Launcher::new(context.clone(), uses_graphs)?;
+        let workspace = allocate_bytes(WORKSPACE_BYTE_COUNT + blas::WORKSPACE_BYTE_COUNT)?;
+        let blas = Blas::new(context.clone(), workspace + WORKSPACE_BYTE_COUNT as u64)?;
+        let info = DeviceInfo {
+            identifier: format!("cuda:{index}"),
+            name: context.name.clone(),
+            is_gpu: true,
+            supports_bf16: limits.architecture >= 80,
+            memory_bandwidth: Some(limits.memory_bandwidth).filter(|&bandwidth| bandwidth > 0.0),
+        };
+        Ok(Self { info, limits, launcher, transfers: Transfers::new(context.clone())?, blas, workspace, context })
+    }
+
+    /// Returns 10000 * major + 100 * minor + patch.
+    pub fn get_cublas_version(&self) -> i32 {
+        self.blas.version
+    }
+}
+
+impl Drop for CudaBackend {
+    fn drop(&mut self) {
+        // SAFETY: no operation can follow.
+        unsafe { self.free(self.workspace, 0) };
+    }
+}
+
+fn allocate_bytes(byte_count: usize) -> Result<u64> {
+    // SAFETY: device memory is only ever accessed by the device.
+    unsafe { result::malloc_sync(byte_count) }.with_context(|| {
+        let free = result::mem_get_info().map_or(0, |(free, _)| free >> 20);
+        let required = byte_count.div_ceil(1 << 20);
+        format!("cannot allocate {required} MiB on the GPU, which has {free} MiB free: use smaller models or a lower --batch-size")
+    })
+}
+
+/// Returns the suffix of the kernels that take operands of this tensor's dtype.
+fn get_suffix(operand: &Tensor) -> &'static str {
+    if operand.dtype() == DType::Bf16 { "bf16" } else { "f32" }
+}
+
+/// Returns the tensor's address, or a null pointer.
+fn get_optional_address(tensor: Option<&Tensor>) -> u64 {
+    tensor.map_or(0, Tensor::address)
+}
+
+impl Backend for CudaBackend {
+    fn get_info(&self) -> &DeviceInfo {
+        &self.info
+    }
+
+    fn get_free_byte_count(&self) -> Result<Option<usize>> {
+        Ok(Some(result::mem_get_info()?.0))
+    }
+
+    fn check_model_sizes(&self, head_dim: usize, row_lengths: &[(&str, usize)]) -> Result<()> {
+        ensure!(
+            [32, 64, 96, 128].contains(&head_dim),
+            "head_dim is {head_dim}, and the CUDA kernels support 32, 64, 96 and 128: use --device cpu"
+        );
+        for (key, length) in row_lengths {
+            ensure!(length % 8 == 0, "{key} is {length}, and the CUDA kernels need a multiple of 8: use --device cpu");
+        }
+        Ok(())
+    }
+
+    fn allocate(&self, byte_count: usize) -> Result<u64> {
+        allocate_bytes(byte_count)
+    }
+
+    unsafe fn free(&self, address: u64, _byte_count: usize) {
+        // Queued work may still use the memory. An error here is sticky, so the next call reports it.
+        let _ = self.context.synchronize();
+        // SAFETY: the caller gives up the allocation, and the stream is idle.
+        let _ = unsafe { result::free_sync(address) };
+    }
+
+    fn upload(&self, target: &Tensor, bytes: &[u8]) -> Result<()> {
+        assert!(bytes.len() <= target.byte_count(), "{} bytes exceed {target:?}", bytes.len());
+        self.transfers.upload(target.address(), bytes)
+    }
+
+    fn download(&self, bytes: &mut [u8], source: &Tensor) -> Result<()> {
+        assert!(bytes.len() <= source.byte_count(), "{} bytes exceed {source:?}", bytes.len());
+        self.transfers.download(bytes, source.address())
+    }
+
+    fn start_download(&self, source: &Tensor) -> Result<Download> {
+        let mut words = vec![0u32; source.element_count()];
+        let download = self.transfers.start_download(source.address(), source.byte_count())?;
+        Ok(Box::new(move || download.finish(bytemuck::cast_slice_mut(&mut words)).map(|()| words)))
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        self.context.synchronize()
+    }
+}

@@ -1,0 +1,214 @@
+//! The distillation loss of token sequences, and its gradient.
+
+use anyhow::Result;
+
+use crate::backend::operations::{Divergence, DivergenceRow, FillZero, GatherRows, MatmulForm, NO_ROW};
+use crate::backend::{DType, Device, Download, Tensor};
+use crate::model::decoder::{Decoder, PackedBatch, TrainableDecoder};
+use crate::model::linear::multiply;
+
+/// Logits exist for one chunk of rows at a time: this many elements, but enough rows for an efficient GEMM.
+const CHUNK_ELEMENT_COUNT: usize = 32 << 20;
+const MIN_CHUNK_ROW_COUNT: usize = 1024;
+
+/// Both parts have at least one token. The loss covers the predictions of the completion.
+#[derive(Clone, Copy)]
+pub struct Sequence<'a> {
+    pub prompt: &'a [u32],
+    pub completion: &'a [u32],
+}
+
+impl Sequence<'_> {
+    fn get_length(&self) -> usize {
+        self.prompt.len() + self.completion.len()
+    }
+}
+
+/// Means over the loss tokens of all micro-batches.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct LossMetrics {
+    pub divergence: f64,
+    /// Averaged over micro-batches by their tokens; 0 for a dense student and in evaluation.
+    pub router_loss: f64,
+    pub forward_kl: f64,
+    pub reverse_kl: f64,
+    pub entropy: f64,
+    pub top1_agreement: f64,
+    pub loss_token_count: usize,
+    pub token_count: usize,
+}
+
+/// Metrics that are on their way to the host.
+pub struct PendingMetrics {
+    wait_for_results: Download,
+    loss_token_count: usize,
+    token_count: usize,
+}
+
+impl PendingMetrics {
+    /// Queue the optimizer first, so that the device has work during this wait.
+    pub fn wait(self) -> Result<LossMetrics> {
+        let Self { wait_for_results, loss_token_count, token_count } = self;
+        let words = wait_for_results()?;
+        let (rows, router_losses) = words.split_at(loss_token_count * DivergenceRow::COLUMN_COUNT);
+        let rows: &[DivergenceRow] = bytemuck::cast_slice(rows);
+        let get_mean = |get_value: fn(&DivergenceRow) -> f32| {
+            rows.iter().map(|row| f64::from(get_value(row))).sum::<f64>() / loss_token_count as f64
+        };
+        Ok(LossMetrics {
+            divergence: get_mean(|row| row.loss),
+            router_loss: router_losses.iter().map(|&bits| f64::from(f32::from_bits(bits))).sum(),
+            forward_kl: get_mean(|row| row.forward_kl),
+            reverse_kl: get_mean(|row| row.reverse_kl),
+            entropy: get_mean(|row| row.entropy),
+            top1_agreement: get_mean(|row| row.top1_agreement),
+            loss_token_count,
+            token_count,
+        })
+    }
+}
+
+pub struct Distiller<'a> {
+    pub device: &'a Device,
+    pub student: &'a TrainableDecoder,
+    pub teacher: &'a Decoder,
+    pub beta: f32,
+    pub temperature: f32,
+}
+
+/// A micro-batch's share of the step's results and of its loss.
+struct LossTarget {
+    rows: Tensor,
+    router_loss: Tensor,
+    router_loss_weight: f32,
+    /// `None` in evaluation.
+    gradient_scale: Option<f32>,
+}
+
+impl Distiller<'_> {
+    /// Adds the gradient of one mean over all micro-batches' loss tokens to the student's. Does not wait.
+    pub fn accumulate_gradient(&self, micro_batches: &[&[Sequence]]) -> Result<PendingMetrics> {
+        self.start_metrics(micro_batches, true)
+    }
+
+    /// Leaves the gradient untouched.
+    pub fn evaluate(&self, micro_batches: &[&[Sequence]]) -> Result<LossMetrics> {
+        self.start_metrics(micro_batches, false)?.wait()
+    }
+
+    /// Returns the scratch bytes of a step whose micro-batches each hold `sequence_count` sequences of these lengths.
+    pub fn plan_scratch(
+        &self,
+        micro_batch_count: usize,
+        sequence_count: usize,
+        (prompt_length, completion_length): (usize, usize),
+    ) -> Result<usize> {
+        let sequence = Sequence { prompt: &vec![0; prompt_length], completion: &vec![0; completion_length] };
+        self.device.measure_scratch(|| {
+            let result_count = sequence_count * completion_length * DivergenceRow::COLUMN_COUNT + 1;
+            let _other_results = self.device.allocate_scratch(DType::F32, micro_batch_count, result_count)?;
+            self.compute_results(&[&vec![sequence; sequence_count]], true).map(drop)
+        })
+    }
+
+    fn start_metrics(&self, micro_batches: &[&[Sequence]], is_training: bool) -> Result<PendingMetrics> {
+        let wait_for_results = self.device.start_download(&self.compute_results(micro_batches, is_training)?)?;
+        let (loss_token_count, token_count) = count_tokens(micro_batches);
+        Ok(PendingMetrics { wait_for_results, loss_token_count, token_count })
+    }
+
+    /// Returns a `DivergenceRow` for each loss token, followed by each micro-batch's weighted router loss.
+    fn compute_results(&self, micro_batches: &[&[Sequence]], is_training: bool) -> Result<Tensor> {
+        let (loss_token_count, token_count) = count_tokens(micro_batches);
+        let row_element_count = loss_token_count * DivergenceRow::COLUMN_COUNT;
+        let results = self.device.allocate_scratch(DType::F32, 1, row_element_count + micro_batches.len())?;
+        self.device.fill_zero(&FillZero { output: &results })?;
+        let rows = results.slice_columns(0..row_element_count).reshape(loss_token_count, DivergenceRow::COLUMN_COUNT);
+        let mut first_row = 0;
+        for (sequences, index) in micro_batches.iter().zip(row_element_count..) {
+            let (row_count, own_token_count) = count_tokens(&[sequences]);
+            let target = LossTarget {
+                rows: rows.slice_rows(first_row..first_row + row_count),
+                router_loss: results.slice_columns(index..index + 1),
+                router_loss_weight: own_token_count as f32 / token_count as f32,
+                gradient_scale: is_training.then_some(1.0 / loss_token_count as f32),
+            };
+            self.run_micro_batch(sequences, &target)?;
+            first_row += row_count;
+        }
+        Ok(results)
+    }
+
+    fn run_micro_batch(&self, sequences: &[Sequence], target: &LossTarget) -> Result<()> {
+        let Self { device, student, teacher, .. } = *self;
+        let (mut token_ids, mut loss_rows) = (Vec::new(), Vec::new());
+        for Sequence { prompt, completion } in sequences {
+            assert!(!prompt.is_empty() && !completion.is_empty(), "a prompt or a completion has no token");
+            let first_row = (token_ids.len() + prompt.len() - 1) as u32;
+            loss_rows.extend((first_row..).take(completion.len()));
+            token_ids.extend(prompt.iter().chain(*completion));
+        }
+        let batch = &PackedBatch::upload(device, token_ids, sequences.iter().map(Sequence::get_length))?;
+        let gather_rows = |input: Tensor, indices: &Tensor| {
+            let output = device.allocate_activation(indices.row_count(), input.column_count())?;
+            device.gather_rows(&GatherRows { output: &output, input: &input, indices }).map(|()| output)
+        };
+        let indices = &device.upload_rows(&loss_rows)?;
+        let teacher_hidden = gather_rows(teacher.forward(device, batch)?, indices)?;
+        if target.gradient_scale.is_none() {
+            let student_hidden = gather_rows(student.decoder.forward(device, batch)?, indices)?;
+            return self.run_heads(&student_hidden, teacher_hidden, target);
+        }
+        let (hidden, activations) = student.forward(device, batch, &target.router_loss, target.router_loss_weight)?;
+        let student_hidden = gather_rows(hidden, indices)?;
+        self.run_heads(&student_hidden, teacher_hidden, target)?;
+        let mut inverse_indices = vec![NO_ROW; batch.token_count()];
+        for (&row, index) in loss_rows.iter().zip(0..) {
+            inverse_indices[row as usize] = index;
+        }
+        let hidden_gradient = gather_rows(student_hidden, &device.upload_rows(&inverse_indices)?)?;
+        student.backward(device, batch, activations, hidden_gradient)
+    }
+
+    /// Computes the divergence in chunks of rows. In training, overwrites `student_hidden` with its gradient.
+    fn run_heads(&self, student_hidden: &Tensor, teacher_hidden: Tensor, target: &LossTarget) -> Result<()> {
+        let Self { device, student, teacher, beta, temperature } = *self;
+        // Models of one family may pad their vocabularies differently.
+        let vocab_size = student.decoder.config.vocab_size.min(teacher.config.vocab_size);
+        let [student_head, teacher_head, head_gradient] =
+            [&student.decoder.weights.head, &teacher.weights.head, &student.gradients.head]
+                .map(|head| head.slice_rows(0..vocab_size));
+        let row_count = student_hidden.row_count();
+        let chunk_size =
+            (CHUNK_ELEMENT_COUNT / vocab_size).next_multiple_of(MIN_CHUNK_ROW_COUNT).max(MIN_CHUNK_ROW_COUNT);
+        for first_row in (0..row_count).step_by(chunk_size) {
+            let rows = first_row..row_count.min(first_row + chunk_size);
+            let compute_logits = |hidden: &Tensor, head| {
+                let padded = device.allocate_activation(rows.len(), vocab_size.next_multiple_of(8))?;
+                let logits = padded.slice_columns(0..vocab_size);
+                multiply(device, &logits, (hidden, head), MatmulForm::Forward, None).map(|()| logits)
+            };
+            let hidden = &student_hidden.slice_rows(rows.clone());
+            let student_logits = &compute_logits(hidden, &student_head)?;
+            device.compute_divergence(&Divergence {
+                results: &target.rows.slice_rows(rows.clone()),
+                student_logits,
+                teacher_logits: &compute_logits(&teacher_hidden.slice_rows(rows.clone()), &teacher_head)?,
+                beta,
+                temperature,
+                gradient_scale: target.gradient_scale,
+            })?;
+            if target.gradient_scale.is_some() {
+                multiply(device, &head_gradient, (student_logits, hidden), MatmulForm::WeightGradient, None)?;
+                multiply(device, hidden, (student_logits, &student_head), MatmulForm::InputGradient, None)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Returns the number of loss tokens and of all tokens.
+fn count_tokens(micro_batches: &[&[Sequence]]) -> (usize, usize) {
+    let sequences = micro_batches.iter().copied().flatten();
+    (sequences.clone().map(|sequence| sequence.completion.len()).sum(), sequences.map(Sequence::get_length).sum())
+}

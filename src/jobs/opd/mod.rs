@@ -1,0 +1,3 @@
+//! On-policy distillation.
+
+pub mod distiller;

@@ -1,0 +1,227 @@
+//! Sampling completions from a decoder: the KV cache, prefill, and the host's side of the token loop.
+
+use std::collections::VecDeque;
+
+use anyhow::Result;
+
+use crate::backend::DType::{F32, U32};
+pub use crate::backend::decode::Sampling;
+use crate::backend::decode::{
+    DecodeRow, DecodeTokens, LayerCache, PromptSpan, StoreKv, TOKEN_IS_ALLOWED, TOKEN_IS_STOP,
+};
+use crate::backend::operations::FillZero;
+use crate::backend::{Device, Tensor};
+use crate::model::decoder::{Decoder, PackedBatch};
+use crate::random::RandomKey;
+
+/// Tokens that a GPU decodes between two looks at the rows' state.
+const CHUNK_TOKEN_COUNT: usize = 16;
+/// Chunks that stay queued while the host waits for an earlier one, so that a GPU never idles.
+const QUEUED_CHUNK_COUNT: usize = 2;
+/// Bounds the activations of prefill; a longer prompt is a group of its own.
+const PREFILL_TOKEN_COUNT: usize = 16384;
+
+#[derive(Clone, Copy, Debug)]
+pub struct RolloutSettings {
+    pub sampling: Sampling,
+    pub max_prompt_length: usize,
+    pub max_completion_length: usize,
+}
+
+/// One completion to sample. Adjacent requests with equal prompts share a prefill.
+#[derive(Clone, Copy)]
+pub struct Request<'a> {
+    /// From 1 to `max_prompt_length` tokens.
+    pub prompt: &'a [u32],
+    pub key: RandomKey,
+}
+
+pub struct Rollout<'a> {
+    device: &'a Device,
+    /// Must be loaded for `max_prompt_length + max_completion_length` tokens.
+    decoder: &'a Decoder,
+    settings: RolloutSettings,
+    token_flags: Tensor,
+    /// Requests that are decoded together; more are split into waves.
+    wave_size: usize,
+}
+
+/// The device state of requests that are decoded together.
+struct Wave {
+    caches: Vec<LayerCache>,
+    rows: Tensor,
+    completions: Tensor,
+    logits: Option<Tensor>,
+    workspace: Tensor,
+}
+
+impl<'a> Rollout<'a> {
+    /// Only ids for which `is_allowed` holds are sampled; there must be one. A stop token ends its completion.
+    pub fn new(
+        device: &'a Device,
+        decoder: &'a Decoder,
+        settings: RolloutSettings,
+        is_allowed: impl Fn(u32) -> bool,
+        stop_tokens: &[u32],
+    ) -> Result<Self> {
+        let get_flags =
+            |id| u32::from(is_allowed(id)) * TOKEN_IS_ALLOWED + u32::from(stop_tokens.contains(&id)) * TOKEN_IS_STOP;
+        let flags: Vec<u32> = (0..decoder.config.vocab_size as u32).map(get_flags).collect();
+        anyhow::ensure!(flags.iter().any(|flags| flags & TOKEN_IS_ALLOWED != 0), "no id of the model has a token");
+        let token_flags = device.allocate(U32, flags.len(), 1)?;
+        device.upload(&token_flags, &flags)?;
+        Ok(Self { device, decoder, settings, token_flags, wave_size: usize::MAX })
+    }
+
+    /// Returns the scratch bytes for `request_count` requests of the greatest length. If they exceed the device's
+    /// free memory, requests are decoded in waves from here on, and the bytes of one wave are returned.
+    pub fn plan_scratch(&mut self, request_count: usize) -> Result<usize> {
+        let free_byte_count = self.device.get_plannable_byte_count()?;
+        // Alternating prompts, so that no prefill is shared.
+        let last_id = self.decoder.config.vocab_size as u32 - 1;
+        let prompts = [0, last_id].map(|id| vec![id; self.settings.max_prompt_length]);
+        self.wave_size = request_count.max(1);
+        loop {
+            let requests = prompts.iter().cycle().map(|prompt| Request { prompt, key: RandomKey::default() });
+            let requests: Vec<_> = requests.take(self.wave_size).collect();
+            let byte_count = self.device.measure_scratch(|| self.start_wave(&requests).map(drop))?;
+            if byte_count <= free_byte_count || self.wave_size == 1 {
+                return Ok(byte_count);
+            }
+            self.wave_size = self.wave_size.div_ceil(2);
+        }
+    }
+
+    /// Returns each request's completion, with its stop token if it has one. A wave waits for the device once.
+    pub fn generate(&self, requests: &[Request]) -> Result<Vec<Vec<u32>>> {
+        let mut completions = Vec::with_capacity(requests.len());
+        for requests in requests.chunks(self.wave_size) {
+            let wave = self.start_wave(requests)?;
+            let mut pending_states = VecDeque::new();
+            let mut remaining_count = self.settings.max_completion_length;
+            while remaining_count > 0 {
+                let token_count = remaining_count.min(CHUNK_TOKEN_COUNT);
+                self.decode(&wave, token_count)?;
+                remaining_count -= token_count;
+                pending_states.push_back(self.device.start_download(&wave.rows)?);
+                if pending_states.len() > QUEUED_CHUNK_COUNT
+                    && let Some(wait_for_state) = pending_states.pop_front()
+                    && bytemuck::cast_slice(&wait_for_state()?).iter().all(DecodeRow::is_finished)
+                {
+                    break;
+                }
+            }
+            completions.extend(self.download_completions(&wave)?);
+        }
+        Ok(completions)
+    }
+
+    /// Samples one completion, and calls `on_token` as each token arrives.
+    pub fn stream(&self, request: Request, mut on_token: impl FnMut(u32) -> Result<()>) -> Result<()> {
+        let wave = self.start_wave(&[request])?;
+        loop {
+            self.decode(&wave, 1)?;
+            let row: DecodeRow = self.device.download(&wave.rows)?[0];
+            on_token(row.token)?;
+            if row.is_finished() {
+                return Ok(());
+            }
+        }
+    }
+
+    /// Samples `token_count` tokens for each request, and returns each completion with the logits of its last token.
+    pub fn generate_with_logits(&self, requests: &[Request], token_count: usize) -> Result<Vec<(Vec<u32>, Vec<f32>)>> {
+        let mut wave = self.start_wave(requests)?;
+        let logits = self.device.allocate_scratch(F32, requests.len(), self.decoder.config.vocab_size)?;
+        wave.logits = Some(logits.clone());
+        self.decode(&wave, token_count)?;
+        let values = self.device.download_floats(&logits)?;
+        let rows = self.download_completions(&wave)?.into_iter().zip(values.chunks(logits.column_count()));
+        Ok(rows.map(|(tokens, logits)| (tokens, logits.to_vec())).collect())
+    }
+
+    /// Allocates the wave and caches each prompt but for its last token, which is the first input of decoding.
+    fn start_wave(&self, requests: &[Request]) -> Result<Wave> {
+        let Self { device, decoder, settings, .. } = self;
+        let (heads, row_count) = (decoder.config.heads, requests.len());
+        let capacity = settings.max_prompt_length + settings.max_completion_length;
+        let create_cache = |_| {
+            let allocate = || device.allocate_activation(row_count * heads.kv_head_count * capacity, heads.head_dim);
+            anyhow::Ok(LayerCache { keys: allocate()?, values: allocate()?, capacity })
+        };
+        let create_row = |request: &Request| {
+            let position = request.prompt.len().wrapping_sub(1);
+            assert!(position < settings.max_prompt_length, "a prompt has {} tokens", request.prompt.len());
+            let token = request.prompt[position];
+            assert!((token as usize) < decoder.config.vocab_size, "token id {token} exceeds the vocabulary");
+            let max_generated_count = settings.max_completion_length as u32;
+            DecodeRow { token, position: position as u32, generated_count: 0, max_generated_count, key: request.key }
+        };
+        let logits = settings.sampling.needs_logits();
+        let wave = Wave {
+            caches: (0..decoder.config.layer_count).map(create_cache).collect::<Result<_>>()?,
+            rows: device.upload_rows(&requests.iter().map(create_row).collect::<Vec<_>>())?,
+            completions: device.allocate_scratch(U32, row_count, settings.max_completion_length)?,
+            logits: logits.then(|| device.allocate_scratch(F32, row_count, decoder.config.vocab_size)).transpose()?,
+            workspace: device.allocate_scratch(F32, row_count, DecodeTokens::get_workspace_size(&decoder.weights))?,
+        };
+        device.fill_zero(&FillZero { output: &wave.completions })?;
+        let mut first_row = 0;
+        while first_row < row_count {
+            first_row += self.prefill_group(&wave, first_row, &requests[first_row..])?;
+        }
+        Ok(wave)
+    }
+
+    /// Prefills the leading requests that fit in one forward pass, and returns their number.
+    fn prefill_group(&self, wave: &Wave, first_row: usize, requests: &[Request]) -> Result<usize> {
+        let (mut token_ids, mut lengths, mut spans) = (Vec::new(), Vec::new(), Vec::<PromptSpan>::new());
+        for (index, request) in requests.iter().enumerate() {
+            let context = &request.prompt[..request.prompt.len() - 1];
+            if index > 0 && request.prompt == requests[index - 1].prompt {
+                spans.push(spans[index - 1]);
+            } else if index > 0 && token_ids.len() + context.len() > PREFILL_TOKEN_COUNT {
+                break;
+            } else {
+                spans.push(PromptSpan { first_row: token_ids.len() as u32, length: context.len() as u32 });
+                token_ids.extend_from_slice(context);
+                lengths.extend(Some(context.len()).filter(|&length| length > 0));
+            }
+        }
+        let Some(&max_length) = lengths.iter().max() else { return Ok(spans.len()) };
+        let (device, heads) = (self.device, self.decoder.config.heads);
+        let span_rows = device.upload_rows(&spans)?;
+        self.decoder.prefill(device, &PackedBatch::upload(device, token_ids, lengths)?, |layer_index, qkv| {
+            let LayerCache { ref keys, ref values, capacity } = wave.caches[layer_index];
+            let row_size = heads.kv_head_count * capacity;
+            let rows = first_row * row_size..(first_row + spans.len()) * row_size;
+            let cache = &LayerCache { keys: keys.slice_rows(rows.clone()), values: values.slice_rows(rows), capacity };
+            device.store_kv(&StoreKv { cache, qkv, spans: &span_rows, max_length, heads })
+        })?;
+        Ok(spans.len())
+    }
+
+    fn decode(&self, wave: &Wave, token_count: usize) -> Result<()> {
+        self.device.decode_tokens(&DecodeTokens {
+            completions: &wave.completions,
+            rows: &wave.rows,
+            logits: wave.logits.as_ref(),
+            caches: &wave.caches,
+            workspace: &wave.workspace,
+            weights: &self.decoder.weights,
+            rope_table: &self.decoder.rope_table,
+            token_flags: &self.token_flags,
+            sampling: self.settings.sampling,
+            token_count,
+        })
+    }
+
+    fn download_completions(&self, wave: &Wave) -> Result<Vec<Vec<u32>>> {
+        let wait_for_rows = self.device.start_download(&wave.rows)?;
+        let wait_for_tokens = self.device.start_download(&wave.completions)?;
+        let (rows, tokens) = (wait_for_rows()?, wait_for_tokens()?);
+        let rows =
+            bytemuck::cast_slice::<_, DecodeRow>(&rows).iter().zip(tokens.chunks(wave.completions.column_count()));
+        Ok(rows.map(|(row, tokens)| tokens[..row.generated_count as usize].to_vec()).collect())
+    }
+}
