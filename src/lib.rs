@@ -3,6 +3,8 @@
 pub mod backend;
 pub mod cli;
 pub mod console;
+pub mod data;
+pub mod formats;
 pub mod jobs;
 pub mod model;
 pub mod random;

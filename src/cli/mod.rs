@@ -1,6 +1,8 @@
 //! The command line: flags become plain settings here, and errors become exit statuses.
 
 pub mod arguments;
+mod export;
+mod render;
 
 use std::io::ErrorKind;
 use std::process::ExitCode;
@@ -23,11 +25,19 @@ struct CommandLine {
 }
 
 #[derive(Subcommand)]
-enum Command {}
+enum Command {
+    /// Writes the token sequences that a job would train on
+    Render(render::RenderArguments),
+    /// Converts a model to Qwen3 or to a .pth file
+    Export(export::ExportArguments),
+}
 
 impl Command {
     fn run(self) -> Result<()> {
-        match self {}
+        match self {
+            Self::Render(arguments) => arguments.run(),
+            Self::Export(arguments) => arguments.run(),
+        }
     }
 }
 

@@ -2,7 +2,11 @@
 
 mod attention;
 pub mod config;
+pub mod config_file;
 pub mod decoder;
+mod export;
+mod inferred_config;
 pub mod layout;
 pub mod linear;
 mod mlp;
+pub mod stored;

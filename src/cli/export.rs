@@ -1,0 +1,101 @@
+//! `retort export`: converts a model to a format that other programs load.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, bail, ensure};
+use clap::{Args, ValueEnum};
+
+use super::arguments::{ComputeArguments, ModelArguments};
+use crate::console::{print_line, print_notice};
+use crate::data::pipeline::{AuxiliaryFiles, TextPipeline, TextSettings};
+use crate::formats::atomic::list_directory;
+use crate::formats::dtype::StorageDType;
+use crate::formats::output::check_output;
+use crate::formats::source::{AUXILIARY_FILE_NAMES, CONFIG_NAME, ModelSource, RequiredFiles, TOKENIZER_NAME};
+use crate::formats::tensors::SAFETENSORS_NAME;
+use crate::model::stored::{SaveOptions, StoredModel};
+
+const PTH_STEM: &str = "model";
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Format {
+    /// A Qwen3 or Qwen3-MoE directory, for transformers and inference servers
+    Qwen3,
+    /// A PyTorch state dict, model_HIDDEN[_moe].pth, for MiniMind's scripts
+    Pth,
+}
+
+#[derive(Args)]
+pub struct ExportArguments {
+    /// A model directory, a .pth file or a hub name
+    #[arg(long)]
+    model: String,
+    /// The format to write
+    #[arg(long)]
+    format: Format,
+    /// The directory to write
+    #[arg(long, value_name = "DIR")]
+    out: PathBuf,
+    /// float32, bfloat16 or float16 [default: the input's]
+    #[arg(long, value_name = "DTYPE")]
+    save_dtype: Option<StorageDType>,
+    /// Replaces an earlier export in --out
+    #[arg(long)]
+    overwrite: bool,
+    /// Replaces the model's chat template
+    #[arg(long, value_name = "FILE")]
+    chat_template: Option<String>,
+    #[command(flatten)]
+    model_options: ModelArguments,
+    #[command(flatten)]
+    compute: ComputeArguments,
+}
+
+impl ExportArguments {
+    pub fn run(self) -> Result<()> {
+        self.compute.initialize_threads()?;
+        let source = ModelSource::resolve(&self.model, RequiredFiles::Model)?;
+        let model = StoredModel::open(&source, &self.model_options.config_overrides.into_iter().collect())?;
+        model.notices.iter().for_each(print_notice);
+        let has_text_files = source.path().join(TOKENIZER_NAME).exists()
+            || self.model_options.tokenizer.is_some()
+            || self.chat_template.is_some();
+        let (files, inputs) = if has_text_files {
+            let (tokenizer, chat_template) = (self.model_options.tokenizer, self.chat_template);
+            let settings = TextSettings { tokenizer, chat_template, ..TextSettings::default() };
+            let pipeline = TextPipeline::open(&source, None, &settings)?;
+            (pipeline.files, pipeline.input_paths)
+        } else {
+            print_notice(format_args!("{} has no tokenizer; --tokenizer adds one to the export", self.model));
+            (AuxiliaryFiles::new(), vec![source.path().to_owned()])
+        };
+        check_output(&self.out, self.overwrite, &inputs)?;
+        check_only_exported_files(&self.out)?;
+        let dtype = self.save_dtype.unwrap_or(model.get_stored_dtype());
+        let options = SaveOptions { dtype, files, pth_stem: PTH_STEM.to_owned() };
+        match self.format {
+            Format::Qwen3 => model.export_qwen3(&self.out, &options)?,
+            Format::Pth => model.export_pth(&self.out, &options)?,
+        }
+        print_line(format_args!("wrote {} in {dtype}", self.out.display()));
+        Ok(())
+    }
+}
+
+/// The directory is replaced as a whole, so a file that no export writes would be lost.
+fn check_only_exported_files(directory: &Path) -> Result<()> {
+    if !directory.exists() {
+        return Ok(());
+    }
+    ensure!(directory.is_dir(), "--out {} is a file; expected a directory", directory.display());
+    for path in list_directory(directory)? {
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        let is_exported =
+            AUXILIARY_FILE_NAMES.iter().chain(&[CONFIG_NAME, SAFETENSORS_NAME]).any(|known| name == *known)
+                || (name.starts_with(&format!("{PTH_STEM}_")) && name.ends_with(".pth"));
+        if !is_exported || path.is_dir() {
+            bail!("--overwrite would delete {}, which export did not write; choose another --out", path.display());
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,133 @@
+//! `retort render`: the token sequences as a job would train on them.
+
+use std::io::{IsTerminal, Write};
+
+use anyhow::Result;
+use clap::{Args, Subcommand};
+use serde_json::json;
+
+use super::arguments::{
+    ComputeArguments, DataArguments, ModelArguments, RowOutputArguments, TemplateArguments, parse_fraction,
+};
+use crate::console::print_warning;
+use crate::data::examples::{ExampleSettings, load_examples};
+use crate::data::pipeline::{TextPipeline, TextSettings};
+use crate::data::tokenizer::Tokenizer;
+use crate::formats::output::RowWriter;
+use crate::formats::source::{ModelSource, RequiredFiles};
+
+const GREEN: &str = "\x1b[32m";
+const DIM: &str = "\x1b[2m";
+const RESET: &str = "\x1b[0m";
+
+#[derive(Args)]
+pub struct RenderArguments {
+    #[command(subcommand)]
+    job: Job,
+}
+
+#[derive(Subcommand)]
+enum Job {
+    /// The prompt of each row and, with --lmbda below 1, its fixed completion
+    Opd(OpdArguments),
+}
+
+#[derive(Args)]
+#[command(mut_arg("data", |argument| argument.required(true)))]
+struct OpdArguments {
+    /// A model directory, a .pth file or a hub name; only its tokenizer files are read
+    #[arg(long, visible_alias = "student")]
+    model: String,
+    /// A teacher, to compare its tokenizer and template, or for --chat-template teacher
+    #[arg(long)]
+    teacher: Option<String>,
+    /// 1 renders the prompt alone; a lower value adds the fixed completion
+    #[arg(long, default_value_t = 1.0, value_parser = parse_fraction)]
+    lmbda: f64,
+    #[command(flatten)]
+    data: DataArguments,
+    #[command(flatten)]
+    model_options: ModelArguments,
+    #[command(flatten)]
+    template: TemplateArguments,
+    #[command(flatten)]
+    output: RowOutputArguments,
+    #[command(flatten)]
+    compute: ComputeArguments,
+}
+
+impl RenderArguments {
+    pub fn run(self) -> Result<()> {
+        match self.job {
+            Job::Opd(arguments) => arguments.run(),
+        }
+    }
+}
+
+impl OpdArguments {
+    fn run(self) -> Result<()> {
+        self.compute.initialize_threads()?;
+        let resolve = |argument: &str| ModelSource::resolve(argument, RequiredFiles::Tokenizer);
+        let teacher = self.teacher.as_deref().map(resolve).transpose()?;
+        let text_settings = TextSettings {
+            tokenizer: self.model_options.tokenizer,
+            chat_template: self.template.chat_template,
+            template_variables: self.template.template_variables.into_iter().collect(),
+        };
+        let pipeline = TextPipeline::open(&resolve(&self.model)?, teacher.as_ref(), &text_settings)?;
+        let inputs = [self.data.data.as_slice(), &pipeline.input_paths].concat();
+        let mut writer = RowWriter::create(self.output.out.as_deref(), self.output.overwrite, &inputs)?;
+        let settings = ExampleSettings {
+            prompt_column: self.data.prompt_column,
+            system: self.data.system,
+            max_prompt_length: self.data.max_seq_len,
+            max_completion_length: self.data.max_gen_len,
+            needs_completion: self.lmbda < 1.0,
+            ..ExampleSettings::default()
+        };
+        let example_set = load_examples(&self.data.data, &pipeline, &settings)?;
+        pipeline.notices.iter().chain(&example_set.notices).for_each(print_warning);
+
+        let is_terminal = self.output.out.is_none() && std::io::stdout().is_terminal();
+        for (index, example) in example_set.examples.iter().enumerate() {
+            let (prompt, completion) = example.get_fixed_sequence().unwrap_or((&example.prompt, &[]));
+            if is_terminal {
+                print_sequence(&pipeline.tokenizer, index + 1, prompt, completion)?;
+            } else {
+                writer.write_row(&json!({"input_ids": ([prompt, completion].concat()), "prompt_len": prompt.len()}))?;
+            }
+        }
+        writer.finish()
+    }
+}
+
+/// Prints the text with the loss tokens coloured.
+fn print_sequence(tokenizer: &Tokenizer, row_number: usize, prompt: &[u32], completion: &[u32]) -> Result<()> {
+    let heading = format!("row {row_number}: {} prompt tokens, {} loss tokens", prompt.len(), completion.len());
+    let decode = |ids| tokenizer.decode_with_special_tokens(ids).map(|text| escape_control_characters(&text));
+    let (prompt, completion) = (decode(prompt)?, decode(completion)?);
+    Ok(writeln!(std::io::stdout(), "{DIM}{heading}{RESET}\n{prompt}{GREEN}{completion}{RESET}\n")?)
+}
+
+/// Keeps text from data or a model from sending commands to the terminal.
+pub fn escape_control_characters(text: &str) -> String {
+    let mut escaped = String::with_capacity(text.len());
+    for character in text.chars() {
+        if character.is_control() && !matches!(character, '\n' | '\t') {
+            escaped.extend(character.escape_default());
+        } else {
+            escaped.push(character);
+        }
+    }
+    escaped
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn terminal_commands_are_escaped() {
+        assert_eq!(escape_control_characters("é\x1b[2J\r\u{9b}\n\t"), "é\\u{1b}[2J\\r\\u{9b}\n\t");
+    }
+}

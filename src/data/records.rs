@@ -1,0 +1,222 @@
+//! Streams the rows of JSON Lines, JSON array and Parquet files.
+
+use std::fmt;
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use memmap2::Mmap;
+use serde_json::Value;
+
+use crate::formats::atomic::list_directory;
+use crate::formats::json::{BYTE_ORDER_MARK, JsonObject, abbreviate_value};
+
+const SHARD_EXTENSIONS: [&str; 4] = ["jsonl", "ndjson", "json", "parquet"];
+/// Files that the `datasets` library writes beside shards.
+const METADATA_NAMES: [&str; 3] = ["dataset_info.json", "dataset_infos.json", "state.json"];
+const PARQUET_MAGIC: &[u8] = b"PAR1";
+
+pub struct Record {
+    pub location: Location,
+    pub fields: JsonObject,
+}
+
+/// Where a row starts, counted from 1.
+#[derive(Clone, Debug)]
+pub enum Location {
+    Line(Arc<Path>, usize),
+    Row(Arc<Path>, usize),
+}
+
+impl fmt::Display for Location {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Line(path, number) => write!(formatter, "{}, line {number}", path.display()),
+            Self::Row(path, number) => write!(formatter, "{}, row {number}", path.display()),
+        }
+    }
+}
+
+/// Expands each directory among `paths` into its shards, sorted by name.
+pub fn list_data_files(paths: &[PathBuf]) -> Result<Vec<PathBuf>> {
+    let mut files = Vec::new();
+    for path in paths {
+        if !path.is_dir() {
+            ensure!(path.exists(), "the data file {} does not exist", path.display());
+            files.push(path.clone());
+            continue;
+        }
+        let mut shards = list_directory(path)?;
+        shards.retain(|shard| {
+            let name = shard.file_name().unwrap_or_default().to_string_lossy();
+            let extension = shard.extension().unwrap_or_default();
+            let is_data = SHARD_EXTENSIONS.iter().any(|known| extension.eq_ignore_ascii_case(known));
+            is_data && !name.starts_with('.') && !METADATA_NAMES.contains(&&*name) && !shard.is_dir()
+        });
+        ensure!(!shards.is_empty(), "the directory {} has no .jsonl, .json or .parquet file", path.display());
+        files.extend(shards);
+    }
+    Ok(files)
+}
+
+/// Calls `visit` with every row of `paths`, files or directories of shards, in order.
+pub fn visit_records(paths: &[PathBuf], mut visit: impl FnMut(Record) -> Result<()>) -> Result<()> {
+    for path in list_data_files(paths)? {
+        let path = Arc::<Path>::from(path);
+        let describe = || format!("cannot read {}", path.display());
+        let mut visit_value = |location, value| match value {
+            Value::Object(fields) => visit(Record { location, fields }),
+            other => bail!("{location}: the row is {}; expected a JSON object", abbreviate_value(&other)),
+        };
+        let mut file = File::open(&path).with_context(describe)?;
+        if path.is_file() {
+            // SAFETY: the mapping is read-only and is dropped before this function returns.
+            let bytes = unsafe { Mmap::map(&file) }.with_context(describe)?;
+            if bytes.starts_with(PARQUET_MAGIC) {
+                visit_parquet(&path, file, &mut visit_value)?;
+            } else {
+                visit_json(&path, &bytes, &mut visit_value)?;
+            }
+        } else {
+            // A pipe cannot be mapped.
+            let mut bytes = Vec::new();
+            file.read_to_end(&mut bytes).with_context(describe)?;
+            visit_json(&path, &bytes, &mut visit_value)?;
+        }
+    }
+    Ok(())
+}
+
+/// Reads a sequence of JSON values, or the items of one array, without holding more than one of them.
+fn visit_json(path: &Arc<Path>, bytes: &[u8], visit: &mut impl FnMut(Location, Value) -> Result<()>) -> Result<()> {
+    let mut cursor = JsonCursor { path, remaining: bytes, line_number: 1 };
+    let is_array = cursor.skip_token(b'[');
+    let mut is_closed = is_array && cursor.skip_token(b']');
+    while !is_closed && cursor.skip_whitespace().is_some() {
+        let location = cursor.get_location();
+        let value = cursor.parse_value()?;
+        visit(location, value)?;
+        if is_array {
+            let location = cursor.get_location();
+            let has_separator = cursor.skip_token(b',');
+            is_closed = cursor.skip_token(b']');
+            ensure!(has_separator || is_closed, "{location}: invalid JSON: expected `,` or `]` after the row");
+        }
+    }
+    ensure!(is_closed == is_array, "{}: the JSON array is not closed; the file is truncated", cursor.get_location());
+    let is_at_end = cursor.skip_whitespace().is_none();
+    ensure!(
+        is_at_end,
+        "{}: text follows the JSON array; expected one array, or one object a line",
+        cursor.get_location()
+    );
+    Ok(())
+}
+
+struct JsonCursor<'a> {
+    path: &'a Arc<Path>,
+    remaining: &'a [u8],
+    line_number: usize,
+}
+
+impl JsonCursor<'_> {
+    fn get_location(&self) -> Location {
+        Location::Line(Arc::clone(self.path), self.line_number)
+    }
+
+    fn advance(&mut self, byte_count: usize) {
+        let (consumed, remaining) = self.remaining.split_at(byte_count);
+        self.line_number += consumed.iter().filter(|&&byte| byte == b'\n').count();
+        self.remaining = remaining;
+    }
+
+    /// Returns the next byte after whitespace and byte order marks, which concatenated files have in the middle.
+    fn skip_whitespace(&mut self) -> Option<u8> {
+        loop {
+            self.advance(self.remaining.len() - self.remaining.trim_ascii_start().len());
+            match self.remaining.strip_prefix(BYTE_ORDER_MARK.as_bytes()) {
+                Some(remaining) => self.remaining = remaining,
+                None => return self.remaining.first().copied(),
+            }
+        }
+    }
+
+    fn skip_token(&mut self, token: u8) -> bool {
+        let is_present = self.skip_whitespace() == Some(token);
+        self.advance(usize::from(is_present));
+        is_present
+    }
+
+    fn parse_value(&mut self) -> Result<Value> {
+        let mut stream = serde_json::Deserializer::from_slice(self.remaining).into_iter();
+        let value = stream.next().context("the file ends early")?.map_err(|error| {
+            // serde_json counts lines from the start of this row.
+            let message = error.to_string();
+            let cause = message.split(" at line ").next().unwrap_or_default();
+            let position = match error.line() {
+                0 | 1 => format!("column {}", error.column()),
+                line => format!("line {}, column {}", self.line_number + line - 1, error.column()),
+            };
+            let remedy = "expected UTF-8 JSON Lines, a JSON array or Parquet";
+            anyhow!("{}: invalid JSON ({cause} at {position}); {remedy}", self.get_location())
+        })?;
+        self.advance(stream.byte_offset());
+        Ok(value)
+    }
+}
+
+#[cfg(feature = "parquet")]
+fn visit_parquet(path: &Arc<Path>, file: File, visit: &mut impl FnMut(Location, Value) -> Result<()>) -> Result<()> {
+    let reader = parquet::file::reader::SerializedFileReader::new(file);
+    let reader = reader.with_context(|| format!("{} is truncated or not in Parquet format", path.display()))?;
+    for (index, row) in reader.into_iter().enumerate() {
+        let location = Location::Row(Arc::clone(path), index + 1);
+        let remedy = "Parquet files must be uncompressed, Snappy or Zstandard";
+        let row = row.map_err(|error| anyhow!("{location}: cannot decode the row ({error}); {remedy}"))?;
+        visit(location, row.to_json_value())?;
+    }
+    Ok(())
+}
+
+#[cfg(not(feature = "parquet"))]
+fn visit_parquet(path: &Arc<Path>, _: File, _: &mut impl FnMut(Location, Value) -> Result<()>) -> Result<()> {
+    bail!("{} is a Parquet file, which this build cannot read; rebuild with --features parquet", path.display())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse_rows(text: &str) -> Result<Vec<String>> {
+        let mut rows = Vec::new();
+        visit_json(&Path::new("data").into(), text.as_bytes(), &mut |location, value| {
+            rows.push(format!("{location}: {value}"));
+            Ok(())
+        })?;
+        Ok(rows)
+    }
+
+    #[test]
+    fn lines_and_arrays_give_the_same_rows_and_line_numbers() {
+        for text in ["\u{feff}{\"a\":1}\r\n \r\n\u{feff}{\"a\":2}\r\n\r\n", "\u{feff}[{\"a\":\n1},\n{\"a\":2}]\n"] {
+            assert_eq!(parse_rows(text).unwrap(), ["data, line 1: {\"a\":1}", "data, line 3: {\"a\":2}"]);
+        }
+        assert_eq!(parse_rows(" [ ] ").unwrap().len(), 0);
+    }
+
+    #[test]
+    fn syntax_errors_name_the_line() {
+        for (text, expected) in [
+            ("{}\n{\"a\":1\n{}\n", "data, line 2: invalid JSON"),
+            ("{}\n\n{\"a\":", "data, line 3: invalid JSON"),
+            ("[{},\n{}\n{}]", "data, line 2: invalid JSON"),
+            ("[{},\n{},", "data, line 2: the JSON array is not closed"),
+            ("[{}]\n[{}]", "data, line 2: text follows"),
+        ] {
+            let message = parse_rows(text).unwrap_err().to_string();
+            assert!(message.starts_with(expected), "{message}");
+        }
+    }
+}

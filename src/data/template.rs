@@ -1,0 +1,169 @@
+//! Jinja chat templates, rendered as transformers renders them.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, anyhow};
+use minijinja::syntax::SyntaxConfig;
+use minijinja::value::{Kwargs, Serde, ValueKind};
+use minijinja::{Environment, Error, ErrorKind, Value};
+
+use super::python_json::JsonStyle;
+use crate::formats::json::JsonObject;
+
+/// Has no extension, so that minijinja selects no escaping.
+const TEMPLATE_NAME: &str = "template";
+
+pub struct ChatTemplate {
+    environment: Environment<'static>,
+    path: PathBuf,
+}
+
+impl ChatTemplate {
+    /// Compiles `text`, read from `path`. `variables` are visible in every rendering.
+    pub fn compile(text: &str, path: &Path, variables: &JsonObject) -> Result<Self> {
+        let mut environment = Environment::new();
+        environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
+        environment.set_debug(false);
+        environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+        environment.add_filter("tojson", convert_to_json);
+        environment.add_function("raise_exception", raise_exception);
+        environment.add_function("strftime_now", format_current_time);
+        // In Python, `none is iterable` is false.
+        environment.add_test("iterable", |value: &Value| value.kind() != ValueKind::None && value.try_iter().is_ok());
+        environment.add_global("tools", Value::from(()));
+        for (name, value) in variables {
+            environment.add_global(name.clone(), Value::from(Serde(value)));
+        }
+        // Jinja normalizes the line endings of a template's source.
+        let source = rewrite_generation_tags(&text.replace("\r\n", "\n").replace('\r', "\n"));
+        environment.add_template_owned(TEMPLATE_NAME, source).map_err(|error| describe_error(path, &error))?;
+        Ok(Self { environment, path: path.to_owned() })
+    }
+
+    pub fn render(
+        &self,
+        messages: &[JsonObject],
+        tools: Option<&serde_json::Value>,
+        add_generation_prompt: bool,
+    ) -> Result<String> {
+        let context =
+            [("messages", Value::from(Serde(messages))), ("add_generation_prompt", add_generation_prompt.into())];
+        let tools = tools.map(|tools| ("tools", Value::from(Serde(tools))));
+        let context = Value::from(context.into_iter().chain(tools).collect::<std::collections::BTreeMap<_, _>>());
+        let result = self.environment.get_template(TEMPLATE_NAME).and_then(|template| template.render(context));
+        result.map_err(|error| describe_error(&self.path, &error))
+    }
+}
+
+fn describe_error(path: &Path, error: &Error) -> anyhow::Error {
+    anyhow!("the chat template of {} failed: {error}; --chat-template FILE replaces it", path.display())
+}
+
+/// Turns `{% generation %}` blocks, an extension of transformers that only marks spans, into plain scopes.
+fn rewrite_generation_tags(source: &str) -> String {
+    let pieces = source.split_inclusive("%}").map(|piece| {
+        let tag_start = piece.rfind("{%").unwrap_or(piece.len());
+        let (text, tag) = piece.split_at(tag_start);
+        match tag.trim_matches(|character: char| "{}%-+".contains(character) || character.is_whitespace()) {
+            "generation" | "endgeneration" => format!("{text}{}", tag.replace("generation", "with")),
+            _ => piece.to_owned(),
+        }
+    });
+    pieces.collect()
+}
+
+fn create_error(message: impl ToString) -> Error {
+    Error::new(ErrorKind::InvalidOperation, message.to_string())
+}
+
+fn raise_exception(message: String) -> Result<Value, Error> {
+    Err(create_error(message))
+}
+
+fn format_current_time(format: &str) -> Result<String, Error> {
+    jiff::fmt::strtime::format(format, &jiff::ZonedDateTime::now()).map_err(create_error)
+}
+
+fn convert_to_json(value: &Value, options: Kwargs) -> Result<String, Error> {
+    const MAX_INDENT: usize = 64;
+    if value.is_undefined() {
+        return Err(create_error("tojson received an undefined value"));
+    }
+    let indent = options.get::<Option<Value>>("indent")?.filter(|indent| !indent.is_none());
+    let indent = indent.map(|indent| match indent.as_usize() {
+        Some(width) => " ".repeat(width.min(MAX_INDENT)),
+        None => indent.to_string(),
+    });
+    let default_separators = [if indent.is_some() { "," } else { ", " }, ": "].map(str::to_owned);
+    let separators = options.get::<Option<Vec<String>>>("separators")?;
+    let [item_separator, key_separator] = separators
+        .map_or(Ok(default_separators), TryInto::try_into)
+        .map_err(|_| create_error("tojson expects two separators"))?;
+    let ensure_ascii = options.get::<Option<bool>>("ensure_ascii")?.unwrap_or(false);
+    let mut json = serde_json::to_value(value).map_err(create_error)?;
+    if options.get::<Option<bool>>("sort_keys")?.unwrap_or(false) {
+        json.sort_all_objects();
+    }
+    options.assert_all_used()?;
+    Ok(JsonStyle { indent, item_separator, key_separator, ensure_ascii }.format_value(&json))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn render(text: &str, variables: &str) -> Result<String> {
+        let variables = serde_json::from_str(variables).unwrap();
+        ChatTemplate::compile(text, Path::new("test.jinja"), &variables)?.render(&[], None, false)
+    }
+
+    #[test]
+    fn tojson_equals_python() {
+        for json in [
+            r#"{"z": 1, "a": "x < y & é's"}"#,
+            r#"[2.0, 1e-05, 0.0001, 1e+16, 1000000000000000.0, -1.5e+300, -0.0, 18446744073709551615, null, true]"#,
+            r#"{"empty": [[], {}], "escaped": "\"\\\n\t\b\u0001/"}"#,
+        ] {
+            assert_eq!(render("{{ value | tojson }}", &format!(r#"{{"value": {json}}}"#)).unwrap(), json);
+        }
+    }
+
+    #[test]
+    fn tojson_accepts_the_options_of_transformers() {
+        let variables = r#"{"value": {"b": [1, []], "a": "é😀"}}"#;
+        for (options, expected) in [
+            ("indent=1", "{\n \"b\": [\n  1,\n  []\n ],\n \"a\": \"é😀\"\n}"),
+            ("sort_keys=true, separators=(',', ':')", r#"{"a":"é😀","b":[1,[]]}"#),
+            ("ensure_ascii=true", r#"{"b": [1, []], "a": "\u00e9\ud83d\ude00"}"#),
+        ] {
+            assert_eq!(render(&format!("{{{{ value | tojson({options}) }}}}"), variables).unwrap(), expected);
+        }
+    }
+
+    #[test]
+    fn python_features_are_available() {
+        for (text, expected) in [
+            ("{% set n = namespace(x=0) %}{% for i in [1, 2] %}{% set n.x = n.x + i %}{% endfor %}{{ n.x }}", "3"),
+            ("{{ [1, 2, 3][::-1][-1] }}{{ 'a|b'.split('|')[-1] }}{{ 'xxaxx'.lstrip('x').rstrip('x') }}", "1ba"),
+            (
+                "{{ tools is none }} {{ tools is iterable }} {{ not {}.missing }} {{ 'ab'.endswith('b') }}",
+                "True False True True",
+            ),
+            ("  {% if true %}\r\n<a>\r\n  {% endif %}\r\n", "<a>\n"),
+            ("a {%- generation -%} generation {%- endgeneration %}", "ageneration"),
+            ("{{ strftime_now('%d %b %Y') | length }}", "11"),
+        ] {
+            assert_eq!(render(text, "{}").unwrap(), expected, "{text}");
+        }
+    }
+
+    #[test]
+    fn failures_name_the_template_and_the_cause() {
+        for (text, cause) in
+            [("{{ raise_exception('roles must alternate') }}", "roles must alternate"), ("{% if %}", "syntax")]
+        {
+            let message = render(text, "{}").unwrap_err().to_string();
+            assert!(message.contains("test.jinja") && message.contains(cause), "{message}");
+        }
+    }
+}

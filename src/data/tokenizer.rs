@@ -1,0 +1,160 @@
+//! A model's tokenizer, with the special tokens and the template that its directory declares.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use serde_json::Value;
+use tokenizers::{DecodeOptions, EncodeOptions};
+
+use crate::formats::json::{self, JsonObject};
+use crate::formats::source::{TEMPLATE_NAME, TOKENIZER_CONFIG_NAME, TOKENIZER_NAME};
+
+pub struct Tokenizer {
+    pub directory: PathBuf,
+    pub vocabulary: Vocabulary,
+    inner: tokenizers::Tokenizer,
+    /// `tokenizer_config.json`.
+    pub(super) config: JsonObject,
+}
+
+impl Tokenizer {
+    pub fn open(directory: &Path) -> Result<Self> {
+        let path = directory.join(TOKENIZER_NAME);
+        ensure!(path.exists(), "{} has no {TOKENIZER_NAME}; pass --tokenizer DIRECTORY", directory.display());
+        let inner = tokenizers::from_str(&json::read_text(&path)?);
+        let inner = inner.map_err(|error| anyhow!("{} is not a supported BPE tokenizer: {error}", path.display()))?;
+        let mut tokens: Vec<_> = inner.get_vocab(true).map(|(token, id)| (id, token)).collect();
+        tokens.sort_unstable();
+        let config = json::read_optional_object(&directory.join(TOKENIZER_CONFIG_NAME))?;
+        Ok(Self { directory: directory.to_owned(), vocabulary: Vocabulary { tokens }, inner, config })
+    }
+
+    /// Tokenizes rendered text: a template writes its own BOS.
+    pub fn encode_rendered(&self, text: &str) -> Result<Vec<u32>> {
+        self.encode(text, EncodeOptions::no_specials())
+    }
+
+    /// Tokenizes text that passed through no template, adding the tokenizer's special tokens.
+    pub fn encode_plain(&self, text: &str) -> Result<Vec<u32>> {
+        self.encode(text, EncodeOptions::default())
+    }
+
+    fn encode(&self, text: &str, options: EncodeOptions) -> Result<Vec<u32>> {
+        let mut tokens = Vec::new();
+        // A tokenizer.json saved after fine-tuning may have padding and truncation switched on.
+        let result = self.inner.encode_into(text, &options.without_padding().without_truncation(), &mut tokens);
+        result.map_err(|error| anyhow!("cannot tokenize the text: {error}"))?;
+        Ok(tokens.into_iter().map(u32::from).collect())
+    }
+
+    /// Decodes without special tokens. Invalid UTF-8 becomes U+FFFD.
+    pub fn decode(&self, ids: &[u32]) -> Result<String> {
+        self.decode_with_options(ids, &DecodeOptions::default())
+    }
+
+    pub fn decode_with_special_tokens(&self, ids: &[u32]) -> Result<String> {
+        self.decode_with_options(ids, &DecodeOptions::keep_specials())
+    }
+
+    fn decode_with_options(&self, ids: &[u32], options: &DecodeOptions) -> Result<String> {
+        self.inner.decode(ids, options).map_err(|error| anyhow!("cannot decode the tokens: {error}"))
+    }
+
+    pub fn create_stream_decoder(&self) -> StreamDecoder<'_> {
+        StreamDecoder { tokenizer: self, ids: Vec::new(), emitted_length: 0 }
+    }
+
+    /// Returns `bos_token`, `eos_token` or the like: a string or `{content}` in the config.
+    pub fn get_special_token(&self, key: &str) -> Option<&str> {
+        let value = self.config.get(key)?;
+        value.get("content").unwrap_or(value).as_str()
+    }
+
+    pub fn get_eos_id(&self) -> Result<Option<u32>> {
+        let find_id = |token| {
+            let path = self.directory.join(TOKENIZER_CONFIG_NAME);
+            let describe = || format!("{}: eos_token {token:?} is not in {TOKENIZER_NAME}", path.display());
+            self.inner.token_to_id(token).with_context(describe)
+        };
+        self.get_special_token("eos_token").map(find_id).transpose()
+    }
+
+    /// Returns the text of the chat template, and the file that holds it.
+    pub fn read_template(&self) -> Result<Option<(String, PathBuf)>> {
+        let path = self.directory.join(TEMPLATE_NAME);
+        if path.exists() {
+            return Ok(Some((json::read_text(&path)?, path)));
+        }
+        let path = self.directory.join(TOKENIZER_CONFIG_NAME);
+        let template = match self.config.get("chat_template") {
+            None | Some(Value::Null) => return Ok(None),
+            Some(Value::Array(named)) => {
+                named.iter().find(|item| item["name"] == "default").map(|item| &item["template"])
+            }
+            Some(template) => Some(template),
+        };
+        match template.and_then(Value::as_str) {
+            Some(text) => Ok(Some((text.to_owned(), path))),
+            None => bail!("{}: chat_template is not a string, or a list with an entry named default", path.display()),
+        }
+    }
+}
+
+/// The ids that have a token.
+pub struct Vocabulary {
+    /// By ascending id.
+    tokens: Vec<(u32, String)>,
+}
+
+impl Vocabulary {
+    pub fn get_token(&self, id: u32) -> Option<&str> {
+        let index = self.tokens.binary_search_by_key(&id, |(id, _)| *id).ok()?;
+        Some(&self.tokens[index].1)
+    }
+
+    /// Returns the highest id plus one.
+    pub fn get_id_limit(&self) -> usize {
+        self.tokens.last().map_or(0, |(id, _)| *id as usize + 1)
+    }
+
+    /// Returns, for each id below `vocab_size`, whether it has a token and so may be sampled.
+    pub fn create_token_mask(&self, vocab_size: usize) -> Vec<bool> {
+        (0..vocab_size as u32).map(|id| self.get_token(id).is_some()).collect()
+    }
+
+    /// Rejects a teacher that maps an id which both have to another token.
+    pub fn check_teacher(&self, teacher: &Self) -> Result<()> {
+        for (id, token) in &self.tokens {
+            if let Some(teacher_token) = teacher.get_token(*id).filter(|teacher_token| teacher_token != token) {
+                bail!(
+                    "id {id} is {token:?} for the student and {teacher_token:?} for the teacher; \
+                     distillation needs a teacher with the student's tokenizer"
+                );
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Decodes a completion as it grows. The concatenated pieces equal [`Tokenizer::decode`] of all ids.
+pub struct StreamDecoder<'a> {
+    tokenizer: &'a Tokenizer,
+    ids: Vec<u32>,
+    emitted_length: usize,
+}
+
+impl StreamDecoder<'_> {
+    /// Returns the text that `ids` add, holding back a character whose bytes may be incomplete.
+    pub fn decode_next(&mut self, ids: &[u32]) -> Result<String> {
+        self.ids.extend(ids);
+        let text = self.tokenizer.decode(&self.ids)?;
+        let piece = text.trim_end_matches(char::REPLACEMENT_CHARACTER).get(self.emitted_length..).unwrap_or_default();
+        self.emitted_length += piece.len();
+        Ok(piece.to_owned())
+    }
+
+    /// Returns the text that was held back.
+    pub fn finish(self) -> Result<String> {
+        Ok(self.tokenizer.decode(&self.ids)?.get(self.emitted_length..).unwrap_or_default().to_owned())
+    }
+}

@@ -1,0 +1,126 @@
+//! Downloads models into the standard Hugging Face cache.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, anyhow, bail};
+use hf_hub::progress::{DownloadEvent, ProgressEvent, ProgressHandler};
+use hf_hub::{HFClientSync, HFError, HFRepositorySync, RepoTypeModel};
+use indicatif::{ProgressBar, ProgressStyle};
+
+use super::source::{AUXILIARY_FILE_NAMES, CONFIG_NAME, HubName, RequiredFiles, TOKENIZER_NAME};
+use super::tensors::{INDEX_SUFFIX, WEIGHT_FILE_NAMES, read_shard_names};
+
+impl HubName<'_> {
+    /// Returns the snapshot directory, after downloading the required files that it lacks.
+    pub(super) fn download(&self, required_files: RequiredFiles) -> Result<PathBuf> {
+        let Self { owner, name, revision } = *self;
+        let download = || {
+            let is_offline = std::env::var("HF_HUB_OFFLINE")
+                .is_ok_and(|value| ["1", "true", "yes", "on"].contains(&value.to_lowercase().as_str()));
+            let repository = HFClientSync::new()?.model(owner, name);
+            Snapshot { repository, revision: revision.to_owned(), is_offline }.download_files(required_files)
+        };
+        download().with_context(|| format!("{owner}/{name} is not a local path, and cannot be fetched from the hub"))
+    }
+}
+
+struct Snapshot {
+    repository: HFRepositorySync<RepoTypeModel>,
+    revision: String,
+    is_offline: bool,
+}
+
+impl Snapshot {
+    fn download_files(mut self, required_files: RequiredFiles) -> Result<PathBuf> {
+        let first_name = if required_files == RequiredFiles::Model { CONFIG_NAME } else { TOKENIZER_NAME };
+        let first_path = self.download_required(first_name)?;
+        let directory = first_path.parent().context("the cache path has no parent")?;
+        // The directory is named after the commit. Pinning it keeps a concurrent push from mixing two revisions.
+        self.revision = directory.file_name().context("the cache path has no commit")?.to_string_lossy().into_owned();
+        for name in AUXILIARY_FILE_NAMES {
+            self.download_optional(name)?;
+        }
+        if required_files == RequiredFiles::Model {
+            self.download_weights()?;
+        }
+        Ok(directory.to_owned())
+    }
+
+    fn download_weights(&self) -> Result<()> {
+        for name in WEIGHT_FILE_NAMES {
+            let Some(path) = self.download_optional(name)? else { continue };
+            if name.ends_with(INDEX_SUFFIX) {
+                for shard_name in read_shard_names(&path)? {
+                    self.download_required(&shard_name)?;
+                }
+            }
+            return Ok(());
+        }
+        let remedy = if self.is_offline { "; unset HF_HUB_OFFLINE to download them" } else { "" };
+        bail!("found no weights ({}){remedy}", WEIGHT_FILE_NAMES.join(", "))
+    }
+
+    fn download_required(&self, name: &str) -> Result<PathBuf> {
+        self.download_file(name, self.is_offline).map_err(|error| self.describe_error(name, error))
+    }
+
+    fn download_optional(&self, name: &str) -> Result<Option<PathBuf>> {
+        // The cache also records the files that a commit lacks, so a repeated run makes no request for them.
+        let result = match self.download_file(name, true) {
+            Err(HFError::LocalEntryNotFound { .. }) if !self.is_offline => self.download_file(name, false),
+            cached => cached,
+        };
+        match result {
+            Ok(path) => Ok(Some(path)),
+            Err(HFError::EntryNotFound { .. } | HFError::LocalEntryNotFound { .. }) => Ok(None),
+            Err(error) => Err(self.describe_error(name, error)),
+        }
+    }
+
+    fn download_file(&self, name: &str, is_cache_only: bool) -> Result<PathBuf, HFError> {
+        let request = self.repository.download_file().filename(name).revision(self.revision.as_str());
+        request.local_files_only(is_cache_only).progress(DownloadProgress::new(name)).send()
+    }
+
+    fn describe_error(&self, name: &str, error: HFError) -> anyhow::Error {
+        match error {
+            HFError::LocalEntryNotFound { .. } => anyhow!("{name} is not in the cache; unset HF_HUB_OFFLINE"),
+            HFError::EntryNotFound { .. } | HFError::RepoNotFound { .. } | HFError::RevisionNotFound { .. } => {
+                anyhow!("{name} was not found at revision {}; check the name and the revision", self.revision)
+            }
+            HFError::AuthRequired { .. } | HFError::Forbidden { .. } => {
+                anyhow!("access to {name} was denied; check the name, or set HF_TOKEN for a private or gated model")
+            }
+            other => anyhow!("{name}: {other}"),
+        }
+    }
+}
+
+/// Draws nothing until the first bytes arrive, so cached files print nothing.
+struct DownloadProgress(ProgressBar);
+
+impl DownloadProgress {
+    fn new(name: &str) -> Self {
+        let template = format!("downloading {} {{wide_bar}} {{bytes}}/{{total_bytes}}", name.replace(['{', '}'], ""));
+        let style = ProgressStyle::with_template(&template).expect("the name contains no placeholder");
+        Self(ProgressBar::no_length().with_style(style))
+    }
+}
+
+impl ProgressHandler for DownloadProgress {
+    fn on_progress(&self, event: &ProgressEvent) {
+        let (completed, total) = match event {
+            ProgressEvent::Download(DownloadEvent::Progress { files }) if let [file] = files.as_slice() => {
+                (file.bytes_completed, file.total_bytes)
+            }
+            ProgressEvent::Download(DownloadEvent::AggregateProgress { bytes_completed, total_bytes, .. }) => {
+                (*bytes_completed, *total_bytes)
+            }
+            _ => return,
+        };
+        if completed < total {
+            self.0.set_length(total);
+            self.0.set_position(completed);
+        }
+    }
+}

@@ -1,0 +1,12 @@
+//! Files on disk: model sources, tensor containers and atomic writes.
+
+pub mod atomic;
+pub mod dtype;
+#[cfg(feature = "hub")]
+mod hub;
+pub mod json;
+pub mod output;
+pub mod pth;
+pub mod safetensors;
+pub mod source;
+pub mod tensors;

@@ -1,0 +1,106 @@
+//! Resolves a model argument: a directory, a `.pth` file or a hub name.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, bail};
+
+pub const CONFIG_NAME: &str = "config.json";
+pub const GENERATION_CONFIG_NAME: &str = "generation_config.json";
+pub const TOKENIZER_NAME: &str = "tokenizer.json";
+pub const TOKENIZER_CONFIG_NAME: &str = "tokenizer_config.json";
+pub const TEMPLATE_NAME: &str = "chat_template.jinja";
+
+/// The tokenizer, template and generation files: downloaded with a model, and copied when it is saved.
+pub const AUXILIARY_FILE_NAMES: [&str; 5] =
+    [TOKENIZER_NAME, TOKENIZER_CONFIG_NAME, "special_tokens_map.json", TEMPLATE_NAME, GENERATION_CONFIG_NAME];
+
+/// Which files of a hub repository to download.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RequiredFiles {
+    Tokenizer,
+    Model,
+}
+
+/// A model on the local disk.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum ModelSource {
+    Directory(PathBuf),
+    PthFile(PathBuf),
+}
+
+impl ModelSource {
+    /// An existing path takes precedence over a hub name.
+    pub fn resolve(argument: &str, required_files: RequiredFiles) -> Result<Self> {
+        let path = PathBuf::from(argument);
+        let extension = path.extension().and_then(|extension| extension.to_str()).unwrap_or_default();
+        let is_pth = ["pth", "pt", "bin"].contains(&extension);
+        if path.is_dir() {
+            Ok(Self::Directory(path))
+        } else if path.exists() {
+            if !is_pth {
+                bail!("{argument} is not a .pth file; pass the directory that contains it");
+            }
+            Ok(Self::PthFile(path))
+        } else if let Some(name) = HubName::parse(argument).filter(|_| !is_pth) {
+            name.download(required_files).map(Self::Directory)
+        } else {
+            bail!("{argument} does not exist; expected a directory, a .pth file or a hub name (owner/name[@revision])")
+        }
+    }
+
+    pub fn path(&self) -> &Path {
+        let (Self::Directory(path) | Self::PthFile(path)) = self;
+        path
+    }
+
+    pub fn directory(&self) -> Option<&Path> {
+        match self {
+            Self::Directory(path) => Some(path),
+            Self::PthFile(_) => None,
+        }
+    }
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub(super) struct HubName<'a> {
+    pub owner: &'a str,
+    pub name: &'a str,
+    pub revision: &'a str,
+}
+
+impl<'a> HubName<'a> {
+    fn parse(argument: &'a str) -> Option<Self> {
+        let (repository, revision) = argument.split_once('@').unwrap_or((argument, "main"));
+        let (owner, name) = repository.split_once('/')?;
+        let is_valid = |part: &str| {
+            part.starts_with(|first: char| first.is_ascii_alphanumeric() || first == '_')
+                && part.chars().all(|character| character.is_ascii_alphanumeric() || "-_.".contains(character))
+        };
+        let mut parts = [owner, name].into_iter().chain(revision.split('/'));
+        parts.all(is_valid).then_some(Self { owner, name, revision })
+    }
+
+    #[cfg(not(feature = "hub"))]
+    fn download(&self, _: RequiredFiles) -> Result<PathBuf> {
+        bail!(
+            "{}/{} does not exist, and this build has no hub client; rebuild with --features hub",
+            self.owner,
+            self.name
+        )
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn hub_names_are_distinguished_from_paths() {
+        let expected = HubName { owner: "owner", name: "Model-0.5B", revision: "refs/pr/1" };
+        assert_eq!(HubName::parse("owner/Model-0.5B@refs/pr/1"), Some(expected));
+        assert_eq!(HubName::parse("owner/name").unwrap().revision, "main");
+        for path in ["name", "./name", "../name", "/name", "a/b/c", "a/b/", "a/b@", "a/b@../c", "~/name"] {
+            assert_eq!(HubName::parse(path), None, "{path}");
+        }
+    }
+}

@@ -1,0 +1,388 @@
+//! Parses `config.json` of every supported family into a [`DecoderConfig`].
+
+use std::f64::consts::TAU;
+use std::ops::RangeInclusive;
+
+use anyhow::{Context, Result, bail, ensure};
+use serde_json::Value;
+
+use super::config::{DecoderConfig, MoeConfig, RopeConfig};
+use crate::backend::operations::HeadLayout;
+use crate::formats::json::{JsonObject, abbreviate_value};
+
+// Far above any released model, and low enough that no product of sizes overflows 64 bits.
+const MAX_VOCAB_SIZE: usize = 1 << 24;
+const MAX_HIDDEN_SIZE: usize = 1 << 17;
+const MAX_INTERMEDIATE_SIZE: usize = 1 << 20;
+const MAX_LAYER_COUNT: usize = 512;
+const MAX_HEAD_COUNT: usize = 1024;
+const MAX_HEAD_DIM: usize = 1024;
+const MAX_EXPERT_COUNT: usize = 1024;
+
+const POSITIVE: RangeInclusive<f64> = 1e-30..=1e30;
+const NON_NEGATIVE: RangeInclusive<f64> = 0.0..=1e30;
+
+pub(super) const MINIMIND_POSITION_COUNT: f64 = 32768.0;
+
+/// The keys that a config may lack and that still have an effect, for detecting a misspelled override.
+const OPTIONAL_KEYS: [&str; 25] = [
+    "attention_bias",
+    "attention_dropout",
+    "decoder_sparse_step",
+    "dropout",
+    "head_dim",
+    "inference_rope_scaling",
+    "layer_types",
+    "max_position_embeddings",
+    "mlp_bias",
+    "mlp_only_layers",
+    "moe_intermediate_size",
+    "norm_topk_prob",
+    "num_experts",
+    "num_experts_per_tok",
+    "num_key_value_heads",
+    "num_local_experts",
+    "rms_norm_eps",
+    "rope_parameters",
+    "rope_scaling",
+    "rope_theta",
+    "router_aux_loss_coef",
+    "sliding_window",
+    "tie_word_embeddings",
+    "use_moe",
+    "use_sliding_window",
+];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Family {
+    MiniMind,
+    Llama,
+    Qwen2,
+    Qwen3,
+    Qwen3Moe,
+}
+
+impl Family {
+    pub fn parse(config: &JsonObject) -> Result<Self> {
+        Ok(match Fields(config).get_string("model_type")?.context("model_type is missing")? {
+            "minimind" => Self::MiniMind,
+            "llama" => Self::Llama,
+            "qwen2" => Self::Qwen2,
+            "qwen3" => Self::Qwen3,
+            "qwen3_moe" => Self::Qwen3Moe,
+            other => {
+                bail!("model_type {other:?} is not supported; expected minimind, llama, qwen2, qwen3 or qwen3_moe")
+            }
+        })
+    }
+}
+
+/// Typed access to a JSON object. A null value counts as absent.
+#[derive(Clone, Copy)]
+pub(super) struct Fields<'a>(pub &'a JsonObject);
+
+impl<'a> Fields<'a> {
+    fn get_value(self, key: &str) -> Option<&'a Value> {
+        self.0.get(key).filter(|value| !value.is_null())
+    }
+
+    fn convert<T>(self, key: &str, expected: &str, convert: impl Fn(&'a Value) -> Option<T>) -> Result<Option<T>> {
+        let describe = |value| format!("{key} is {}; expected {expected}", abbreviate_value(value));
+        self.get_value(key).map(|value| convert(value).with_context(|| describe(value))).transpose()
+    }
+
+    fn get_string(self, key: &str) -> Result<Option<&'a str>> {
+        self.convert(key, "a string", Value::as_str)
+    }
+
+    fn get_object(self, key: &str) -> Result<Option<Self>> {
+        self.convert(key, "an object", |value| value.as_object().map(Self))
+    }
+
+    /// Also accepts 0 and 1, which MiniMind's scripts write.
+    fn get_flag(self, key: &str, default: bool) -> Result<bool> {
+        let convert = |value: &Value| value.as_bool().or(value.as_u64().filter(|&bit| bit <= 1).map(|bit| bit == 1));
+        Ok(self.convert(key, "true or false", convert)?.unwrap_or(default))
+    }
+
+    /// A `default` of `None` makes the key required.
+    pub fn get_size(self, key: &str, default: Option<usize>, maximum: usize) -> Result<usize> {
+        let convert =
+            |value: &Value| value.as_u64().map(|size| size as usize).filter(|size| (1..=maximum).contains(size));
+        let size = self.convert(key, &format!("an integer from 1 to {maximum}"), convert)?;
+        size.or(default).with_context(|| format!("{key} is missing"))
+    }
+
+    fn get_number(self, key: &str, default: Option<f64>, range: RangeInclusive<f64>) -> Result<f64> {
+        let expected = format!("a number from {:?} to {:?}", range.start(), range.end());
+        let number = self.convert(key, &expected, |value| value.as_f64().filter(|number| range.contains(number)))?;
+        number.or(default).with_context(|| format!("{key} is missing"))
+    }
+}
+
+/// Applies `--set` overrides, also to the other spelling of a key. Returns a notice for each key without an effect.
+pub fn apply_overrides(config: &mut JsonObject, overrides: &JsonObject) -> Vec<String> {
+    let mut notices = Vec::new();
+    for (key, value) in overrides {
+        if !config.contains_key(key) && !OPTIONAL_KEYS.contains(&key.as_str()) {
+            notices.push(format!("the overridden key {key} is unknown and has no effect; check its spelling"));
+        }
+        match key.as_str() {
+            "rope_theta" => {
+                for parameters in ["rope_parameters", "rope_scaling"] {
+                    if let Some(theta) = config.get_mut(parameters).and_then(|object| object.get_mut(key)) {
+                        *theta = value.clone();
+                    }
+                }
+            }
+            "rope_parameters" | "rope_scaling" => {
+                for replaced in ["rope_parameters", "rope_scaling"] {
+                    if let Some(theta) = config.shift_remove(replaced).as_ref().and_then(|old| old.get("rope_theta")) {
+                        config.insert("rope_theta".to_owned(), theta.clone());
+                    }
+                }
+            }
+            "num_experts" => drop(config.shift_remove("num_local_experts")),
+            "num_local_experts" => drop(config.shift_remove("num_experts")),
+            _ => {}
+        }
+        config.insert(key.clone(), value.clone());
+    }
+    notices
+}
+
+/// Rejects dropout, which training does not implement.
+pub fn check_no_dropout(config: &JsonObject) -> Result<()> {
+    let key = if Family::parse(config)? == Family::MiniMind { "dropout" } else { "attention_dropout" };
+    let probability = Fields(config).get_number(key, Some(0.0), 0.0..=1.0)?;
+    ensure!(
+        probability == 0.0,
+        "{key} is {probability}, but training with dropout is not supported; pass --set {key}=0"
+    );
+    Ok(())
+}
+
+pub fn parse_config(config: &JsonObject) -> Result<DecoderConfig> {
+    let family = Family::parse(config)?;
+    let fields = Fields(config);
+    check_supported(fields)?;
+    let hidden_size = fields.get_size("hidden_size", None, MAX_HIDDEN_SIZE)?;
+    let layer_count = fields.get_size("num_hidden_layers", None, MAX_LAYER_COUNT)?;
+    let intermediate_size = fields.get_size("intermediate_size", None, MAX_INTERMEDIATE_SIZE)?;
+    let heads = parse_heads(fields, family, hidden_size)?;
+    let has_attention_bias = match family {
+        Family::MiniMind | Family::Qwen2 => false,
+        Family::Llama | Family::Qwen3 | Family::Qwen3Moe => fields.get_flag("attention_bias", false)?,
+    };
+    let (theta, scaling) = parse_rope(fields, family)?;
+    Ok(DecoderConfig {
+        vocab_size: fields.get_size("vocab_size", None, MAX_VOCAB_SIZE)?,
+        hidden_size,
+        layer_count,
+        heads,
+        intermediate_size,
+        norm_epsilon: fields.get_number("rms_norm_eps", Some(1e-6), 1e-30..=1.0)? as f32,
+        has_qk_norm: !matches!(family, Family::Llama | Family::Qwen2),
+        has_qkv_bias: has_attention_bias || family == Family::Qwen2,
+        has_output_bias: has_attention_bias,
+        has_mlp_bias: family == Family::Llama && fields.get_flag("mlp_bias", false)?,
+        is_tied: fields.get_flag("tie_word_embeddings", family == Family::MiniMind)?,
+        rope: scaling.create_rope(theta, heads.head_dim),
+        moe: parse_moe(fields, family, layer_count, intermediate_size)?,
+    })
+}
+
+fn check_supported(fields: Fields) -> Result<()> {
+    let activation = fields.get_string("hidden_act")?.unwrap_or("silu");
+    ensure!(activation == "silu", "hidden_act {activation:?} is not supported; expected silu");
+    let is_quantized = fields.get_value("quantization_config").is_some();
+    ensure!(!is_quantized, "quantization_config is not supported; use the unquantized model");
+    let has_window =
+        fields.get_flag("use_sliding_window", false)? && fields.0.get("sliding_window") != Some(&Value::Null);
+    ensure!(!has_window, "use_sliding_window is true, but sliding_window attention is not supported");
+    let layer_types = fields.convert("layer_types", "a list", Value::as_array)?;
+    if let Some(layer_type) = layer_types.into_iter().flatten().find(|&value| value != "full_attention") {
+        bail!("layer_types contains {layer_type}; only full_attention is supported");
+    }
+    check_full_rotary(fields)
+}
+
+fn check_full_rotary(fields: Fields) -> Result<()> {
+    let factor = fields.get_number("partial_rotary_factor", Some(1.0), NON_NEGATIVE)?;
+    ensure!(factor == 1.0, "partial_rotary_factor {factor} is not supported; expected 1");
+    Ok(())
+}
+
+fn parse_heads(fields: Fields, family: Family, hidden_size: usize) -> Result<HeadLayout> {
+    let head_count = fields.get_size("num_attention_heads", None, MAX_HEAD_COUNT)?;
+    let default_kv_head_count = match family {
+        _ if fields.0.get("num_key_value_heads") == Some(&Value::Null) => head_count,
+        Family::Llama => head_count,
+        Family::MiniMind | Family::Qwen3Moe => 4,
+        Family::Qwen2 | Family::Qwen3 => 32,
+    };
+    let kv_head_count = fields.get_size("num_key_value_heads", Some(default_kv_head_count), MAX_HEAD_COUNT)?;
+    ensure!(
+        head_count.is_multiple_of(kv_head_count),
+        "num_attention_heads {head_count} is not a multiple of num_key_value_heads {kv_head_count}"
+    );
+    let default_head_dim = if family == Family::Qwen3 { 128 } else { hidden_size / head_count };
+    let head_dim = fields.get_size("head_dim", Some(default_head_dim), MAX_HEAD_DIM)?;
+    ensure!(head_dim > 0 && head_dim.is_multiple_of(2), "head_dim is {head_dim}; expected a positive even number");
+    Ok(HeadLayout { head_count, kv_head_count, head_dim })
+}
+
+fn parse_moe(fields: Fields, family: Family, layer_count: usize, dense_size: usize) -> Result<Option<MoeConfig>> {
+    let mut layer_indices: Vec<usize> = (0..layer_count).collect();
+    let (expert_count, top_k, intermediate_size, aux_loss_coefficient) = match family {
+        Family::MiniMind if fields.get_flag("use_moe", false)? => (4, 1, dense_size, 5e-4),
+        Family::Qwen3Moe => {
+            let step = fields.get_size("decoder_sparse_step", Some(1), MAX_LAYER_COUNT)?;
+            let convert = |value: &Value| serde_json::from_value::<Vec<usize>>(value.clone()).ok();
+            let dense_layers =
+                fields.convert("mlp_only_layers", "a list of layer indices", convert)?.unwrap_or_default();
+            layer_indices.retain(|index| !dense_layers.contains(index) && (index + 1).is_multiple_of(step));
+            (128, 8, 768, 1e-3)
+        }
+        _ => return Ok(None),
+    };
+    if layer_indices.is_empty() {
+        return Ok(None);
+    }
+    let expert_count = fields.get_size("num_experts", Some(expert_count), MAX_EXPERT_COUNT)?;
+    let expert_count = fields.get_size("num_local_experts", Some(expert_count), MAX_EXPERT_COUNT)?;
+    let top_k = fields.get_size("num_experts_per_tok", Some(top_k), MAX_EXPERT_COUNT)?;
+    ensure!(top_k <= expert_count, "num_experts_per_tok {top_k} exceeds num_experts {expert_count}");
+    Ok(Some(MoeConfig {
+        expert_count,
+        top_k,
+        intermediate_size: fields.get_size("moe_intermediate_size", Some(intermediate_size), MAX_INTERMEDIATE_SIZE)?,
+        is_normalized: fields.get_flag("norm_topk_prob", family == Family::MiniMind)?,
+        aux_loss_coefficient: fields.get_number("router_aux_loss_coef", Some(aux_loss_coefficient), NON_NEGATIVE)?
+            as f32,
+        is_aux_loss_pooled: family == Family::Qwen3Moe,
+        layer_indices,
+    }))
+}
+
+pub(super) enum RopeScaling {
+    Unscaled,
+    Llama3 { factor: f64, original_length: f64, low_factor: f64, high_factor: f64 },
+    Yarn(Yarn),
+}
+
+pub(super) struct Yarn {
+    pub factor: f64,
+    pub original_length: f64,
+    pub amplitude: f64,
+    pub beta_fast: f64,
+    pub beta_slow: f64,
+    pub is_truncated: bool,
+    /// MiniMind ends the ramp at the last pair, `head_dim / 2 - 1`; transformers at `head_dim - 1`.
+    pub is_capped_at_last_pair: bool,
+}
+
+impl Yarn {
+    /// Returns the pair indices between which the interpolation ramps from 0 to 1.
+    pub fn compute_ramp(&self, theta: f64, head_dim: usize) -> (f64, f64) {
+        let compute_index =
+            |beta: f64| head_dim as f64 * (self.original_length / (TAU * beta)).ln() / (2.0 * theta.ln());
+        let (low, high) = (compute_index(self.beta_fast), compute_index(self.beta_slow));
+        let (low, high) = if self.is_truncated { (low.floor(), high.ceil()) } else { (low, high) };
+        let limit = if self.is_capped_at_last_pair { head_dim / 2 - 1 } else { head_dim - 1 };
+        (low.max(0.0), high.min(limit as f64))
+    }
+}
+
+impl RopeScaling {
+    fn create_rope(&self, theta: f64, head_dim: usize) -> RopeConfig {
+        let mut rope = RopeConfig::create_unscaled(theta, head_dim);
+        match *self {
+            Self::Unscaled => {}
+            Self::Llama3 { factor, original_length, low_factor, high_factor } => {
+                for frequency in &mut rope.frequencies {
+                    let rotation_count = original_length * *frequency / TAU;
+                    let kept = ((rotation_count - low_factor) / (high_factor - low_factor)).clamp(0.0, 1.0);
+                    *frequency *= kept + (1.0 - kept) / factor;
+                }
+            }
+            Self::Yarn(ref yarn) => {
+                let (low, high) = yarn.compute_ramp(theta, head_dim);
+                for (index, frequency) in rope.frequencies.iter_mut().enumerate() {
+                    let ramp = ((index as f64 - low) / (high - low).max(0.001)).clamp(0.0, 1.0);
+                    *frequency *= 1.0 - ramp + ramp / yarn.factor;
+                }
+                rope.amplitude = yarn.amplitude;
+            }
+        }
+        rope
+    }
+}
+
+/// Returns theta and the scaling.
+pub(super) fn parse_rope(fields: Fields, family: Family) -> Result<(f64, RopeScaling)> {
+    const THETA_RANGE: RangeInclusive<f64> = 2.0..=1e30;
+    if family == Family::MiniMind {
+        let (factor, original_length) = (16.0, 2048.0);
+        let position_count = fields.get_number("max_position_embeddings", Some(MINIMIND_POSITION_COUNT), POSITIVE)?;
+        let is_scaled = fields.get_flag("inference_rope_scaling", false)? && position_count > original_length;
+        let (beta_fast, beta_slow, amplitude) = (32.0, 1.0, 1.0);
+        let yarn = Yarn {
+            factor,
+            original_length,
+            amplitude,
+            beta_fast,
+            beta_slow,
+            is_truncated: true,
+            is_capped_at_last_pair: true,
+        };
+        let scaling = if is_scaled { RopeScaling::Yarn(yarn) } else { RopeScaling::Unscaled };
+        return Ok((fields.get_number("rope_theta", Some(1e6), THETA_RANGE)?, scaling));
+    }
+    let mut theta = fields.get_number("rope_theta", Some(1e4), THETA_RANGE)?;
+    let mut scaling = RopeScaling::Unscaled;
+    // As in transformers, a `rope_scaling` added to a newer config takes precedence.
+    for key in ["rope_parameters", "rope_scaling"] {
+        if let Some(parameters) = fields.get_object(key)? {
+            theta = parameters.get_number("rope_theta", Some(theta), THETA_RANGE).context(key)?;
+            scaling = parse_rope_scaling(parameters, fields).context(key)?;
+        }
+    }
+    Ok((theta, scaling))
+}
+
+fn parse_rope_scaling(parameters: Fields, config: Fields) -> Result<RopeScaling> {
+    check_full_rotary(parameters)?;
+    let get_positive = |key, default| parameters.get_number(key, default, POSITIVE);
+    let position_count = config.get_value("max_position_embeddings").and_then(Value::as_f64);
+    let get_original_length = || get_positive("original_max_position_embeddings", position_count);
+    match parameters.get_string("rope_type")?.or(parameters.get_string("type")?).unwrap_or("default") {
+        "default" => Ok(RopeScaling::Unscaled),
+        "llama3" => {
+            let low_factor = get_positive("low_freq_factor", None)?;
+            let high_factor = get_positive("high_freq_factor", None)?;
+            ensure!(
+                high_factor > low_factor,
+                "high_freq_factor {high_factor} must exceed low_freq_factor {low_factor}"
+            );
+            let (factor, original_length) = (get_positive("factor", None)?, get_original_length()?);
+            Ok(RopeScaling::Llama3 { factor, original_length, low_factor, high_factor })
+        }
+        "yarn" => {
+            for key in ["mscale", "mscale_all_dim"] {
+                ensure!(parameters.get_value(key).is_none(), "{key} is not supported");
+            }
+            let factor = parameters.get_number("factor", None, 1.0..=1e30)?;
+            Ok(RopeScaling::Yarn(Yarn {
+                factor,
+                original_length: get_original_length()?,
+                amplitude: get_positive("attention_factor", Some(1.0 + 0.1 * factor.ln()))?,
+                beta_fast: get_positive("beta_fast", Some(32.0))?,
+                beta_slow: get_positive("beta_slow", Some(1.0))?,
+                is_truncated: parameters.get_flag("truncate", true)?,
+                is_capped_at_last_pair: false,
+            }))
+        }
+        other => bail!("rope_type {other:?} is not supported; expected default, llama3 or yarn"),
+    }
+}

@@ -1,0 +1,239 @@
+//! A model on disk, validated against its config: reading its parameters, and saving new values for them.
+
+use std::borrow::Cow;
+use std::collections::HashSet;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::config::DecoderConfig;
+use super::config_file::{apply_overrides, check_no_dropout, parse_config};
+use super::inferred_config::infer_config;
+use super::layout::{EMBEDDING_NAME, HEAD_NAME, Parameter, ParameterLayout};
+use crate::data::pipeline::AuxiliaryFiles;
+use crate::formats::dtype::StorageDType;
+use crate::formats::json::{self, JsonObject};
+use crate::formats::source::{CONFIG_NAME, ModelSource};
+use crate::formats::tensors::{self, SAFETENSORS_NAME, TensorEntry, TensorMap};
+use crate::formats::{atomic, pth, safetensors};
+
+pub struct StoredModel {
+    pub source: ModelSource,
+    pub config: DecoderConfig,
+    pub layout: ParameterLayout,
+    /// For standard error: assumed defaults, and overrides without an effect.
+    pub notices: Vec<String>,
+    /// `config.json` with the overrides applied, unknown keys included.
+    pub config_json: JsonObject,
+    weight_path: PathBuf,
+    tensors: TensorMap,
+    /// The tensors as the file names and fuses them, by ascending offset.
+    pub(super) stored_spans: Vec<TensorSpan>,
+}
+
+/// A tensor of a file, and the elements of the flat parameter buffer that it holds.
+#[derive(Clone)]
+pub(super) struct TensorSpan {
+    pub entry: TensorEntry,
+    pub range: Range<usize>,
+}
+
+#[derive(Clone, Debug)]
+pub struct SaveOptions {
+    pub dtype: StorageDType,
+    /// From `TextPipeline::files`.
+    pub files: AuxiliaryFiles,
+    /// NAME in `NAME_HIDDEN[_moe].pth`, which is also written if the model came from a `.pth` file.
+    pub pth_stem: String,
+}
+
+impl StoredModel {
+    /// Reads the config and the tensor headers, and validates every name and shape.
+    pub fn open(source: &ModelSource, overrides: &JsonObject) -> Result<Self> {
+        let mut notices = Vec::new();
+        let describe = || source.path().display().to_string();
+        let parse = |mut config_json: JsonObject, notices: &mut Vec<String>, path: &Path| -> Result<_> {
+            notices.extend(apply_overrides(&mut config_json, overrides));
+            Ok((parse_config(&config_json).with_context(|| path.display().to_string())?, config_json))
+        };
+        let ((config, config_json), weight_path, tensors) = match source {
+            ModelSource::Directory(directory) => {
+                let config_path = directory.join(CONFIG_NAME);
+                let configs = parse(json::read_object(&config_path)?, &mut notices, &config_path)?;
+                let weight_path = tensors::find_weight_file(directory)?;
+                (configs, weight_path.clone(), tensors::open_file(&weight_path)?)
+            }
+            ModelSource::PthFile(path) => {
+                let tensors = tensors::open_file(path)?;
+                let (config_json, notice) = infer_config(&tensors, overrides).with_context(describe)?;
+                notices.extend(notice);
+                (parse(config_json, &mut notices, path)?, path.clone(), tensors)
+            }
+        };
+        let layout = ParameterLayout::new(&config);
+        let stored_spans =
+            match_tensors(&config, &layout, &tensors).with_context(|| weight_path.display().to_string())?;
+        let notices = notices.iter().map(|notice| format!("{}: {notice}", describe())).collect();
+        Ok(Self { source: source.clone(), config, layout, notices, config_json, weight_path, tensors, stored_spans })
+    }
+
+    /// Rejects a config that can run inference but cannot be trained.
+    pub fn check_trainable(&self) -> Result<()> {
+        check_no_dropout(&self.config_json).with_context(|| self.source.path().display().to_string())
+    }
+
+    /// Returns the narrowest dtype that holds every stored tensor exactly.
+    pub fn get_stored_dtype(&self) -> StorageDType {
+        let dtypes = self.stored_spans.iter().map(|span| self.tensors[&span.entry.names[0]].dtype);
+        dtypes.reduce(|first, second| if first == second { first } else { StorageDType::Float32 }).unwrap_or_default()
+    }
+
+    /// Reads one parameter of `self.layout` as float32.
+    pub fn read_parameter(&self, parameter: &Parameter) -> Result<Vec<f32>> {
+        self.read_range(parameter.range.clone())
+    }
+
+    /// Reads the whole flat parameter buffer.
+    pub fn read_parameters(&self) -> Result<Vec<f32>> {
+        let mut values = vec![0.0; self.layout.element_count];
+        for span in &self.stored_spans {
+            values[span.range.clone()].copy_from_slice(&self.read_range(span.range.clone())?);
+        }
+        Ok(values)
+    }
+
+    /// Reads a range of the flat buffer that lies within one stored tensor.
+    pub(super) fn read_range(&self, range: Range<usize>) -> Result<Vec<f32>> {
+        let span = &self.stored_spans[self.stored_spans.partition_point(|span| span.range.end <= range.start)];
+        let name = &span.entry.names[0];
+        let describe = || format!("{}: tensor {name}", self.weight_path.display());
+        let tensor_range = range.start - span.range.start..range.end - span.range.start;
+        let values = self.tensors[name].read_range(tensor_range).with_context(describe)?;
+        // No early exit, so that the loop vectorizes.
+        let is_finite = values.iter().fold(true, |is_finite, value| is_finite & value.is_finite());
+        ensure!(is_finite, "{} contains NaN or infinity", describe());
+        Ok(values)
+    }
+
+    /// Atomically replaces `directory` by this model with the values `parameters`, a flat buffer in `self.layout`.
+    pub fn save(&self, directory: &Path, parameters: &[f32], options: &SaveOptions) -> Result<()> {
+        atomic::replace_directory(directory, |directory| self.write_files(directory, parameters, options))
+    }
+
+    /// Writes the files of [`save`](Self::save) into an existing directory.
+    pub fn write_files(&self, directory: &Path, parameters: &[f32], options: &SaveOptions) -> Result<()> {
+        assert_eq!(parameters.len(), self.layout.element_count, "the parameter count differs from the layout's");
+        let spans = &self.stored_spans;
+        let get_values = |index: usize| Ok(Cow::Borrowed(&parameters[spans[index].range.clone()]));
+        safetensors::write_tensors(&directory.join(SAFETENSORS_NAME), &list_entries(spans), options.dtype, get_values)?;
+        if matches!(self.source, ModelSource::PthFile(_)) {
+            self.save_pth(&directory.join(self.format_pth_name(&options.pth_stem)), parameters, options.dtype)?;
+        }
+        write_metadata(directory, self.config_json.clone(), options)
+    }
+
+    /// Atomically writes `parameters` as the state dict that MiniMind's scripts load.
+    pub fn save_pth(&self, path: &Path, parameters: &[f32], dtype: StorageDType) -> Result<()> {
+        let spans = self.create_state_dict_spans();
+        let get_values = |index: usize| Ok(Cow::Borrowed(&parameters[spans[index].range.clone()]));
+        pth::write_tensors(path, &list_entries(&spans), dtype, get_values)
+    }
+
+    /// Returns MiniMind's file name, `STEM_HIDDEN[_moe].pth`.
+    pub fn format_pth_name(&self, stem: &str) -> String {
+        format!("{stem}_{}{}.pth", self.config.hidden_size, if self.config.moe.is_some() { "_moe" } else { "" })
+    }
+
+    /// Returns one tensor per expert, and both names of a tied embedding.
+    pub(super) fn create_state_dict_spans(&self) -> Vec<TensorSpan> {
+        let mut spans: Vec<_> = self.layout.parameters.iter().map(TensorSpan::from).collect();
+        if self.config.is_tied {
+            spans[0].entry.names.push(HEAD_NAME.to_owned());
+        }
+        spans
+    }
+}
+
+impl From<&Parameter> for TensorSpan {
+    fn from(parameter: &Parameter) -> Self {
+        let entry = TensorEntry { names: vec![parameter.name.clone()], shape: parameter.shape.clone() };
+        Self { entry, range: parameter.range.clone() }
+    }
+}
+
+pub(super) fn list_entries(spans: &[TensorSpan]) -> Vec<TensorEntry> {
+    spans.iter().map(|span| span.entry.clone()).collect()
+}
+
+/// Writes the config with its dtype, and the tokenizer, template and generation files.
+pub(super) fn write_metadata(directory: &Path, mut config: JsonObject, options: &SaveOptions) -> Result<()> {
+    // transformers 5 reads `dtype`, and transformers 4 `torch_dtype`.
+    for key in ["dtype", "torch_dtype"] {
+        config.insert(key.to_owned(), options.dtype.get_name().into());
+    }
+    atomic::write_file(&directory.join(CONFIG_NAME), json::format_object(&config))?;
+    options.files.iter().try_for_each(|(name, contents)| atomic::write_file(&directory.join(name), contents))
+}
+
+/// Finds the tensor of each parameter, and rejects any that is missing, unexpected or of another shape.
+fn match_tensors(config: &DecoderConfig, layout: &ParameterLayout, tensors: &TensorMap) -> Result<Vec<TensorSpan>> {
+    let is_fused = tensors.keys().any(|name| name.ends_with(".experts.gate_up_proj"));
+    let mut spans =
+        if is_fused { fuse_experts(config, layout) } else { layout.parameters.iter().map(From::from).collect() };
+    if config.is_tied && tensors.contains_key(HEAD_NAME) {
+        spans[0].entry.names.retain(|name| tensors.contains_key(name));
+        spans[0].entry.names.push(HEAD_NAME.to_owned());
+    }
+    let expected: Vec<_> =
+        spans.iter().flat_map(|span| span.entry.names.iter().map(|name| (name, &span.entry.shape))).collect();
+    let missing = expected.iter().map(|(name, _)| *name).filter(|name| !tensors.contains_key(*name));
+    report_names(missing, "is missing; the config requires it")?;
+    let expected_names: HashSet<_> = expected.iter().map(|(name, _)| *name).collect();
+    let unexpected =
+        tensors.keys().filter(|name| !expected_names.contains(name) && !name.ends_with("rotary_emb.inv_freq"));
+    report_names(unexpected, "is unexpected; the config has no such parameter")?;
+    for (name, shape) in expected {
+        let actual = &tensors[name].shape;
+        ensure!(actual == shape, "tensor {name} has shape {actual:?}; the config requires {shape:?}");
+    }
+    if let [embedding, head] = spans[0].entry.names.as_slice() {
+        // Bits, so that NaN is reported as such when the tensor is read.
+        let (embedding, head) = (tensors[embedding].read_values()?, tensors[head].read_values()?);
+        ensure!(
+            bytemuck::cast_slice::<f32, u32>(&embedding) == bytemuck::cast_slice::<f32, u32>(&head),
+            "{HEAD_NAME} differs from {EMBEDDING_NAME}, but the config ties them; set tie_word_embeddings=false"
+        );
+    }
+    Ok(spans)
+}
+
+fn report_names<'a>(mut names: impl Iterator<Item = &'a String>, problem: &str) -> Result<()> {
+    let Some(first) = names.next() else { return Ok(()) };
+    match names.count() {
+        0 => bail!("tensor {first} {problem}"),
+        other_count => bail!("tensor {first} {problem} ({other_count} more like it)"),
+    }
+}
+
+/// Returns the spans of a file that stores each layer's experts as `gate_up_proj` and `down_proj`.
+fn fuse_experts(config: &DecoderConfig, layout: &ParameterLayout) -> Vec<TensorSpan> {
+    let mut spans: Vec<TensorSpan> = Vec::new();
+    for parameter in &layout.parameters {
+        let (Some((prefix, suffix)), Some(moe)) = (parameter.name.split_once(".experts."), &config.moe) else {
+            spans.push(parameter.into());
+            continue;
+        };
+        let (name, shape) = if suffix.contains("down_proj") {
+            ("down_proj", vec![moe.expert_count, config.hidden_size, moe.intermediate_size])
+        } else {
+            ("gate_up_proj", vec![moe.expert_count, 2 * moe.intermediate_size, config.hidden_size])
+        };
+        let entry = TensorEntry { names: vec![format!("{prefix}.experts.{name}")], shape };
+        match spans.last_mut() {
+            Some(last) if last.entry.names == entry.names => last.range.end = parameter.range.end,
+            _ => spans.push(TensorSpan { entry, range: parameter.range.clone() }),
+        }
+    }
+    spans
+}
