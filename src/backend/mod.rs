@@ -1,11 +1,14 @@
 //! The fused operations that models are written over. `cpu` is the reference; `cuda` runs the kernels.
 
+pub mod cpu;
 pub mod cuda;
 pub mod decode;
 mod device;
 mod memory;
 pub mod operations;
+mod select;
 mod tensor;
 
 pub use device::{Backend, Device, DeviceInfo, Download, OperationTime, Operations};
+pub use select::{DeviceChoice, DeviceSettings, open_device};
 pub use tensor::{DType, Tensor};

@@ -173,7 +173,7 @@ impl Launcher {
         sequence.enumerate().try_for_each(|(index, launch)| self.enqueue(launch, is_dependent && index > 0))
     }
 
-    fn enqueue(&self, launch: &Launch, is_dependent: bool) -> Result<()> {
+    pub fn enqueue(&self, launch: &Launch, is_dependent: bool) -> Result<()> {
         let [x, y, z] = launch.grid.block_counts.map(u32::try_from);
         let mut attribute = sys::CUlaunchAttribute {
             id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,

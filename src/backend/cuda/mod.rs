@@ -2,6 +2,8 @@
 
 mod blas;
 mod context;
+mod decode;
+mod decode_projection;
 mod launch;
 pub mod modules;
 mod operations;

@@ -102,11 +102,11 @@ impl Operations for CudaBackend {
         anyhow::bail!("no kernel")
     }
 
-    fn store_kv(&self, _arguments: &StoreKv) -> Result<()> {
-        anyhow::bail!("no kernel")
+    fn store_kv(&self, arguments: &StoreKv) -> Result<()> {
+        self.launch_store_kv(arguments)
     }
 
-    fn decode_tokens(&self, _arguments: &DecodeTokens) -> Result<()> {
-        anyhow::bail!("no kernel")
+    fn decode_tokens(&self, arguments: &DecodeTokens) -> Result<()> {
+        self.launch_decode(arguments)
     }
 }
