@@ -9,3 +9,4 @@ pub mod jobs;
 pub mod model;
 pub mod random;
 pub mod rollout;
+pub mod verify;

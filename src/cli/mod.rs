@@ -3,6 +3,7 @@
 pub mod arguments;
 mod export;
 mod render;
+mod verify;
 
 use std::io::ErrorKind;
 use std::process::ExitCode;
@@ -30,6 +31,8 @@ enum Command {
     Render(render::RenderArguments),
     /// Converts a model to Qwen3 or to a .pth file
     Export(export::ExportArguments),
+    /// Compares every CUDA kernel with its CPU reference
+    Verify(verify::VerifyArguments),
 }
 
 impl Command {
@@ -37,6 +40,7 @@ impl Command {
         match self {
             Self::Render(arguments) => arguments.run(),
             Self::Export(arguments) => arguments.run(),
+            Self::Verify(arguments) => arguments.run(),
         }
     }
 }
