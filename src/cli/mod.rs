@@ -1,6 +1,7 @@
 //! The command line: flags become plain settings here, and errors become exit statuses.
 
 pub mod arguments;
+mod doctor;
 mod export;
 mod render;
 mod verify;
@@ -33,6 +34,8 @@ enum Command {
     Export(export::ExportArguments),
     /// Compares every CUDA kernel with its CPU reference
     Verify(verify::VerifyArguments),
+    /// Reports the GPUs, the driver and cuBLAS, and the fix for each problem
+    Doctor,
 }
 
 impl Command {
@@ -41,6 +44,7 @@ impl Command {
             Self::Render(arguments) => arguments.run(),
             Self::Export(arguments) => arguments.run(),
             Self::Verify(arguments) => arguments.run(),
+            Self::Doctor => doctor::run(),
         }
     }
 }

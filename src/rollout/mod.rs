@@ -129,15 +129,13 @@ impl<'a> Rollout<'a> {
         }
     }
 
-    /// Samples `token_count` tokens for each request, and returns each completion with the logits of its last token.
-    pub fn generate_with_logits(&self, requests: &[Request], token_count: usize) -> Result<Vec<(Vec<u32>, Vec<f32>)>> {
+    /// Returns the completions of one wave, and a float32 row with the logits of each one's last token.
+    pub fn generate_with_logits(&self, requests: &[Request]) -> Result<(Vec<Vec<u32>>, Tensor)> {
         let mut wave = self.start_wave(requests)?;
         let logits = self.device.allocate_scratch(F32, requests.len(), self.decoder.config.vocab_size)?;
         wave.logits = Some(logits.clone());
-        self.decode(&wave, token_count)?;
-        let values = self.device.download_floats(&logits)?;
-        let rows = self.download_completions(&wave)?.into_iter().zip(values.chunks(logits.column_count()));
-        Ok(rows.map(|(tokens, logits)| (tokens, logits.to_vec())).collect())
+        self.decode(&wave, self.settings.max_completion_length)?;
+        Ok((self.download_completions(&wave)?, logits))
     }
 
     /// Allocates the wave and caches each prompt but for its last token, which is the first input of decoding.

@@ -5,6 +5,7 @@
 
 mod attention;
 mod compare;
+mod decode;
 mod divergence;
 mod harness;
 mod matmul;
@@ -69,6 +70,7 @@ pub fn create_cases(purpose: Purpose, filter: &str) -> Vec<Case> {
     moe::add_cases(&mut table);
     divergence::add_cases(&mut table);
     optimizer::add_cases(&mut table);
+    decode::add_cases(&mut table);
     table.0.retain(|case| case.purpose == purpose && case.name.contains(filter));
     table.0
 }
