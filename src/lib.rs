@@ -9,4 +9,5 @@ pub mod jobs;
 pub mod model;
 pub mod random;
 pub mod rollout;
+pub mod train;
 pub mod verify;

@@ -6,6 +6,11 @@ use anyhow::{Context, Result};
 use clap::{Args, ValueEnum};
 use serde_json::Value;
 
+use crate::backend::{DType, Device, DeviceChoice, DeviceSettings, open_device};
+use crate::console::print_notice;
+use crate::data::pipeline::TextSettings;
+use crate::formats::json::JsonObject;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum DTypeName {
     Float32,
@@ -37,6 +42,32 @@ pub struct ComputeArguments {
 }
 
 impl ComputeArguments {
+    /// Applies all these flags but `--seed`, and prints the choices that were made for the user.
+    pub fn open_device(&self) -> Result<Device> {
+        self.initialize_threads()?;
+        let choice = match self.device.as_str() {
+            "auto" => DeviceChoice::Auto,
+            "cpu" => DeviceChoice::Cpu,
+            "mps" => {
+                print_notice("--device mps runs on the CPU");
+                DeviceChoice::Cpu
+            }
+            name => DeviceChoice::Cuda(name.strip_prefix("cuda:").map_or(Ok(0), str::parse)?),
+        };
+        let dtype = match self.dtype {
+            Some(DTypeName::Float32) => Some(DType::F32),
+            Some(DTypeName::Bfloat16) => Some(DType::Bf16),
+            Some(DTypeName::Float16) | None => None,
+        };
+        let (device, notices) =
+            open_device(DeviceSettings { choice, dtype, uses_graphs: !self.no_graphs, is_checked: self.checked })?;
+        notices.iter().for_each(print_notice);
+        if self.dtype == Some(DTypeName::Float16) {
+            print_notice(format_args!("--dtype float16 runs as {}", device.dtype().get_name()));
+        }
+        Ok(device)
+    }
+
     /// Applies `--threads`. It must precede the first parallel work.
     pub fn initialize_threads(&self) -> Result<()> {
         let Some(thread_count) = self.threads else { return Ok(()) };
@@ -56,6 +87,12 @@ pub struct ModelArguments {
     pub config_overrides: Vec<(String, Value)>,
 }
 
+impl ModelArguments {
+    pub fn collect_overrides(&self) -> JsonObject {
+        self.config_overrides.iter().cloned().collect()
+    }
+}
+
 #[derive(Args, Clone, Debug)]
 #[command(next_help_heading = "Chat template")]
 pub struct TemplateArguments {
@@ -65,6 +102,16 @@ pub struct TemplateArguments {
     /// A chat template variable, such as enable_thinking=false; may be repeated
     #[arg(long = "template-var", value_name = "NAME=JSON", value_parser = parse_assignment)]
     pub template_variables: Vec<(String, Value)>,
+}
+
+impl TemplateArguments {
+    pub fn create_settings(self, model: &ModelArguments) -> TextSettings {
+        TextSettings {
+            tokenizer: model.tokenizer.clone(),
+            chat_template: self.chat_template,
+            template_variables: self.template_variables.into_iter().collect(),
+        }
+    }
 }
 
 /// Each command says for itself whether `--data` is required.

@@ -55,7 +55,7 @@ impl ExportArguments {
     pub fn run(self) -> Result<()> {
         self.compute.initialize_threads()?;
         let source = ModelSource::resolve(&self.model, RequiredFiles::Model)?;
-        let model = StoredModel::open(&source, &self.model_options.config_overrides.into_iter().collect())?;
+        let model = StoredModel::open(&source, &self.model_options.collect_overrides())?;
         model.notices.iter().for_each(print_notice);
         let has_text_files = source.path().join(TOKENIZER_NAME).exists()
             || self.model_options.tokenizer.is_some()

@@ -1,18 +1,25 @@
 //! The command line: flags become plain settings here, and errors become exit statuses.
 
 pub mod arguments;
+mod demo;
 mod doctor;
 mod export;
+mod generate;
+mod opd;
+mod original;
 mod render;
+mod sampling;
+mod training;
 mod verify;
 
 use std::io::ErrorKind;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::console::print_line;
+use crate::train::Interrupted;
 
 const USAGE_STATUS: u8 = 2;
 /// 128 + SIGPIPE.
@@ -20,7 +27,7 @@ const CLOSED_PIPE_STATUS: u8 = 141;
 
 /// Trains small language models on hand-written CUDA kernels, or on the CPU
 #[derive(Parser)]
-#[command(name = "retort", version, arg_required_else_help = true)]
+#[command(name = "retort", version, arg_required_else_help = true, args_override_self = true)]
 struct CommandLine {
     #[command(subcommand)]
     command: Command,
@@ -28,6 +35,12 @@ struct CommandLine {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Distils a teacher into a student, on completions that the student samples
+    Opd(Box<opd::OpdArguments>),
+    /// Runs a short distillation of two real models, with no argument needed
+    Demo(demo::DemoArguments),
+    /// Completes prompts
+    Generate(generate::GenerateArguments),
     /// Writes the token sequences that a job would train on
     Render(render::RenderArguments),
     /// Converts a model to Qwen3 or to a .pth file
@@ -41,6 +54,9 @@ enum Command {
 impl Command {
     fn run(self) -> Result<()> {
         match self {
+            Self::Opd(arguments) => arguments.run(),
+            Self::Demo(arguments) => arguments.run(),
+            Self::Generate(arguments) => arguments.run(),
             Self::Render(arguments) => arguments.run(),
             Self::Export(arguments) => arguments.run(),
             Self::Verify(arguments) => arguments.run(),
@@ -64,10 +80,15 @@ impl std::error::Error for UsageError {}
 /// Runs the process's command line.
 pub fn run() -> ExitCode {
     exit_quietly_on_closed_pipe();
-    match CommandLine::try_parse().map_err(anyhow::Error::from).and_then(|line| line.command.run()) {
+    match parse_command_line().and_then(|line| line.command.run()) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => ExitCode::from(report_error(&error)),
     }
+}
+
+fn parse_command_line() -> Result<CommandLine> {
+    let matches = CommandLine::command().mut_subcommand("opd", original::add_hidden_flags).try_get_matches()?;
+    Ok(CommandLine::from_arg_matches(&matches)?)
 }
 
 /// Prints `error` and returns its exit status.
@@ -78,6 +99,10 @@ fn report_error(error: &anyhow::Error) -> u8 {
     }
     if error.chain().any(is_closed_pipe) {
         return CLOSED_PIPE_STATUS;
+    }
+    if let Some(interrupted) = error.downcast_ref::<Interrupted>() {
+        print_line(interrupted);
+        return 128 + interrupted.signal;
     }
     print_line(format_args!("error: {error:#}"));
     if error.is::<UsageError>() { USAGE_STATUS } else { 1 }

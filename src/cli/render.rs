@@ -11,7 +11,7 @@ use super::arguments::{
 };
 use crate::console::print_warning;
 use crate::data::examples::{ExampleSettings, load_examples};
-use crate::data::pipeline::{TextPipeline, TextSettings};
+use crate::data::pipeline::TextPipeline;
 use crate::data::tokenizer::Tokenizer;
 use crate::formats::output::RowWriter;
 use crate::formats::source::{ModelSource, RequiredFiles};
@@ -69,11 +69,7 @@ impl OpdArguments {
         self.compute.initialize_threads()?;
         let resolve = |argument: &str| ModelSource::resolve(argument, RequiredFiles::Tokenizer);
         let teacher = self.teacher.as_deref().map(resolve).transpose()?;
-        let text_settings = TextSettings {
-            tokenizer: self.model_options.tokenizer,
-            chat_template: self.template.chat_template,
-            template_variables: self.template.template_variables.into_iter().collect(),
-        };
+        let text_settings = self.template.create_settings(&self.model_options);
         let pipeline = TextPipeline::open(&resolve(&self.model)?, teacher.as_ref(), &text_settings)?;
         let inputs = [self.data.data.as_slice(), &pipeline.input_paths].concat();
         let mut writer = RowWriter::create(self.output.out.as_deref(), self.output.overwrite, &inputs)?;

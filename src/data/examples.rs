@@ -57,6 +57,8 @@ impl Default for ExampleSettings {
 pub struct Example {
     /// What a rollout continues. Never empty.
     pub prompt: Vec<u32>,
+    /// Of the prompt before truncation: equal for rows with the same prompt.
+    pub prompt_hash: u64,
     /// Empty unless `needs_completion`.
     completion: Vec<u32>,
     /// What `completion` continues, where that differs from `prompt`.
@@ -214,7 +216,8 @@ fn encode_value(
     report.differs_for_teacher = pipeline.teacher_template.as_ref().is_some_and(differs);
     report.is_prompt_truncated = prompt_ids.len() > settings.max_prompt_length;
     let keep_last = |ids: &[u32]| ids[ids.len().saturating_sub(settings.max_prompt_length)..].to_vec();
-    let mut example = Example { prompt: keep_last(&prompt_ids), ..Example::default() };
+    let mut example =
+        Example { prompt: keep_last(&prompt_ids), prompt_hash: compute_hash(&prompt_ids), ..Example::default() };
 
     if let (Some(message), Some(template)) = (fixed_message, &pipeline.template) {
         let text = template.render(&conversation.messages, conversation.tools.as_ref(), false)?;
@@ -222,9 +225,7 @@ fn encode_value(
         let ids = pipeline.tokenizer.encode_rendered(&text)?;
         let (prompt, completion) = ids.split_at(find_split(&prompt_ids, &ids)?);
         report.is_completion_truncated = completion.len() > settings.max_completion_length;
-        let mut hasher = DefaultHasher::new();
-        message.hash(&mut hasher);
-        report.completion_hash = Some(hasher.finish());
+        report.completion_hash = Some(compute_hash(message));
         example.completion = completion[..completion.len().min(settings.max_completion_length)].to_vec();
         example.completion_prompt = (prompt.len() < prompt_ids.len()).then(|| keep_last(prompt));
     }
@@ -237,6 +238,12 @@ fn encode_value(
         );
     }
     Ok((example, report))
+}
+
+fn compute_hash(value: &impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    value.hash(&mut hasher);
+    hasher.finish()
 }
 
 /// Returns the length of the common prefix, which is where the completion starts.

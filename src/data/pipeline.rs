@@ -27,6 +27,7 @@ pub struct TextSettings {
     /// `--chat-template`: a file, or the word `teacher`.
     pub chat_template: Option<String>,
     /// `--template-var`.
+    #[serde(rename = "template_var")]
     pub template_variables: JsonObject,
 }
 

@@ -40,13 +40,8 @@ pub(super) fn open_tensors(path: &Path) -> Result<TensorMap> {
     tensors.collect()
 }
 
-/// Atomically writes `entries`, calling `get_values` with the index of each. Tied names are stored as copies.
-pub fn write_tensors<'a>(
-    path: &Path,
-    entries: &[TensorEntry],
-    dtype: StorageDType,
-    get_values: impl Fn(usize) -> Result<Cow<'a, [f32]>>,
-) -> Result<()> {
+/// Returns the bytes that precede the values of `entries` in a file.
+pub fn create_header(entries: &[TensorEntry], dtype: StorageDType) -> Vec<u8> {
     let dtype_name = match dtype {
         StorageDType::Float32 => Dtype::F32,
         StorageDType::Float16 => Dtype::F16,
@@ -62,11 +57,20 @@ pub fn write_tensors<'a>(
             offset = end;
         }
     }
-    let mut header = serde_json::to_vec(&header)?;
+    let mut header = serde_json::Value::Object(header).to_string().into_bytes();
     header.resize(header.len().next_multiple_of(LENGTH_SIZE), b' ');
+    [&(header.len() as u64).to_le_bytes()[..], &header].concat()
+}
+
+/// Atomically writes `entries`, calling `get_values` with the index of each. Tied names are stored as copies.
+pub fn write_tensors<'a>(
+    path: &Path,
+    entries: &[TensorEntry],
+    dtype: StorageDType,
+    get_values: impl Fn(usize) -> Result<Cow<'a, [f32]>>,
+) -> Result<()> {
     atomic::replace_file(path, |file| {
-        file.write_all(&(header.len() as u64).to_le_bytes())?;
-        file.write_all(&header)?;
+        file.write_all(&create_header(entries, dtype))?;
         for (index, entry) in entries.iter().enumerate() {
             let values = get_values(index)?;
             assert_eq!(values.len(), entry.element_count(), "the values of {:?} differ from its shape", entry.names);

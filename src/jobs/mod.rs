@@ -1,3 +1,5 @@
 //! Each job turns the records of a step into a loss and gradients.
 
+pub mod generate;
 pub mod opd;
+pub mod sampling;

@@ -18,6 +18,9 @@ use crate::formats::source::{CONFIG_NAME, ModelSource};
 use crate::formats::tensors::{self, SAFETENSORS_NAME, TensorEntry, TensorMap};
 use crate::formats::{atomic, pth, safetensors};
 
+/// Returns a range of the flat parameter buffer.
+pub type RangeReader<'a> = dyn Fn(Range<usize>) -> Result<Vec<f32>> + 'a;
+
 pub struct StoredModel {
     pub source: ModelSource,
     pub config: DecoderConfig,
@@ -118,26 +121,48 @@ impl StoredModel {
 
     /// Atomically replaces `directory` by this model with the values `parameters`, a flat buffer in `self.layout`.
     pub fn save(&self, directory: &Path, parameters: &[f32], options: &SaveOptions) -> Result<()> {
-        atomic::replace_directory(directory, |directory| self.write_files(directory, parameters, options))
+        assert_eq!(parameters.len(), self.layout.element_count, "the parameter count differs from the layout's");
+        let read_range = |range: Range<usize>| Ok(parameters[range].to_vec());
+        atomic::replace_directory(directory, |directory| self.write_files(directory, &read_range, options))
     }
 
     /// Writes the files of [`save`](Self::save) into an existing directory.
-    pub fn write_files(&self, directory: &Path, parameters: &[f32], options: &SaveOptions) -> Result<()> {
-        assert_eq!(parameters.len(), self.layout.element_count, "the parameter count differs from the layout's");
+    pub fn write_files(&self, directory: &Path, read_range: &RangeReader, options: &SaveOptions) -> Result<()> {
         let spans = &self.stored_spans;
-        let get_values = |index: usize| Ok(Cow::Borrowed(&parameters[spans[index].range.clone()]));
+        let get_values = |index: usize| read_range(spans[index].range.clone()).map(Cow::Owned);
         safetensors::write_tensors(&directory.join(SAFETENSORS_NAME), &list_entries(spans), options.dtype, get_values)?;
         if matches!(self.source, ModelSource::PthFile(_)) {
-            self.save_pth(&directory.join(self.format_pth_name(&options.pth_stem)), parameters, options.dtype)?;
+            self.write_pth(&directory.join(self.format_pth_name(&options.pth_stem)), read_range, options.dtype)?;
         }
         write_metadata(directory, self.config_json.clone(), options)
     }
 
     /// Atomically writes `parameters` as the state dict that MiniMind's scripts load.
     pub fn save_pth(&self, path: &Path, parameters: &[f32], dtype: StorageDType) -> Result<()> {
+        self.write_pth(path, &|range| Ok(parameters[range].to_vec()), dtype)
+    }
+
+    /// As [`save_pth`](Self::save_pth), with one tensor at a time in memory.
+    pub fn write_pth(&self, path: &Path, read_range: &RangeReader, dtype: StorageDType) -> Result<()> {
         let spans = self.create_state_dict_spans();
-        let get_values = |index: usize| Ok(Cow::Borrowed(&parameters[spans[index].range.clone()]));
+        let get_values = |index: usize| read_range(spans[index].range.clone()).map(Cow::Owned);
         pth::write_tensors(path, &list_entries(&spans), dtype, get_values)
+    }
+
+    /// Returns the names and contents of the files that a saved model has beside its weights.
+    pub fn list_metadata(&self, options: &SaveOptions) -> Vec<(String, Vec<u8>)> {
+        format_metadata(self.config_json.clone(), options)
+    }
+
+    /// Returns the files that the config and the weights are read from.
+    pub fn list_files(&self) -> Result<Vec<PathBuf>> {
+        let mut paths = Vec::from_iter(self.source.directory().map(|directory| directory.join(CONFIG_NAME)));
+        if self.weight_path.to_string_lossy().ends_with(tensors::INDEX_SUFFIX) {
+            let names = tensors::read_shard_names(&self.weight_path)?;
+            paths.extend(names.iter().map(|name| self.weight_path.with_file_name(name)));
+        }
+        paths.push(self.weight_path.clone());
+        Ok(paths)
     }
 
     /// Returns MiniMind's file name, `STEM_HIDDEN[_moe].pth`.
@@ -167,13 +192,18 @@ pub(super) fn list_entries(spans: &[TensorSpan]) -> Vec<TensorEntry> {
 }
 
 /// Writes the config with its dtype, and the tokenizer, template and generation files.
-pub(super) fn write_metadata(directory: &Path, mut config: JsonObject, options: &SaveOptions) -> Result<()> {
+pub(super) fn write_metadata(directory: &Path, config: JsonObject, options: &SaveOptions) -> Result<()> {
+    let files = format_metadata(config, options);
+    files.iter().try_for_each(|(name, contents)| atomic::write_file(&directory.join(name), contents))
+}
+
+fn format_metadata(mut config: JsonObject, options: &SaveOptions) -> Vec<(String, Vec<u8>)> {
     // transformers 5 reads `dtype`, and transformers 4 `torch_dtype`.
     for key in ["dtype", "torch_dtype"] {
         config.insert(key.to_owned(), options.dtype.get_name().into());
     }
-    atomic::write_file(&directory.join(CONFIG_NAME), json::format_object(&config))?;
-    options.files.iter().try_for_each(|(name, contents)| atomic::write_file(&directory.join(name), contents))
+    let files = options.files.iter().map(|(&name, contents)| (name.to_owned(), contents.to_vec()));
+    files.chain([(CONFIG_NAME.to_owned(), json::format_object(&config))]).collect()
 }
 
 /// Finds the tensor of each parameter, and rejects any that is missing, unexpected or of another shape.

@@ -1,0 +1,90 @@
+//! `retort opd`.
+
+use anyhow::{Result, bail};
+use clap::Args;
+use serde_json::Value;
+
+use super::UsageError;
+use super::arguments::{
+    ComputeArguments, DataArguments, ModelArguments, TemplateArguments, parse_assignment, parse_fraction,
+    parse_positive,
+};
+use super::original::{self, OriginalArguments};
+use super::sampling::SamplingArguments;
+use super::training::TrainingArguments;
+use crate::formats::dtype::StorageDType;
+use crate::jobs::opd::run_distillation;
+use crate::jobs::opd::settings::OpdSettings;
+
+#[derive(Args, Debug)]
+pub struct OpdArguments {
+    /// The model to train: a directory, a .pth file or a hub name
+    #[arg(long, value_name = "MODEL")]
+    pub student: Option<String>,
+    /// The frozen model to learn from; it must share the student's tokenizer
+    #[arg(long, value_name = "MODEL")]
+    pub teacher: Option<String>,
+    /// The probability that a micro-batch trains on rollouts, not on the data's completions
+    #[arg(long, value_name = "PROBABILITY", default_value_t = 1.0, value_parser = parse_fraction)]
+    lmbda: f64,
+    /// The mixture of the Jensen-Shannon divergence: 0 is forward KL, 1 reverse KL
+    #[arg(long, default_value_t = 0.5, value_parser = parse_fraction)]
+    beta: f64,
+    /// The temperature of both distributions in the loss
+    #[arg(long, value_name = "TEMPERATURE", default_value_t = 1.0, value_parser = parse_positive)]
+    distill_temperature: f64,
+    #[command(flatten)]
+    pub data: DataArguments,
+    #[command(flatten)]
+    sampling: SamplingArguments,
+    #[command(flatten)]
+    pub training: TrainingArguments,
+    /// Steps between rows of samples.jsonl; 0 is off
+    #[arg(long, value_name = "N", default_value_t = 20, help_heading = "Run")]
+    sample_every: usize,
+    /// The dtype of final/ and best/: float32, bfloat16 or float16; 16 bits round small updates away
+    #[arg(long, value_name = "DTYPE", default_value = "float32", help_heading = "Run")]
+    save_dtype: StorageDType,
+    #[command(flatten)]
+    pub model: ModelArguments,
+    /// Overrides a key of the teacher's config; may be repeated
+    #[arg(long, value_name = "KEY=JSON", value_parser = parse_assignment, help_heading = "Model")]
+    teacher_set: Vec<(String, Value)>,
+    #[command(flatten)]
+    template: TemplateArguments,
+    #[command(flatten)]
+    pub compute: ComputeArguments,
+    #[command(flatten)]
+    pub original: OriginalArguments,
+}
+
+impl OpdArguments {
+    pub fn run(mut self) -> Result<()> {
+        let pth_copy = original::translate(&mut self)?;
+        let (Some(student), Some(teacher), [_, ..]) = (self.student, self.teacher, &self.data.data[..]) else {
+            bail!(UsageError("opd needs --student, --teacher and --data".to_owned()));
+        };
+        let (run_path, mode) = self.training.select_run_directory("opd")?;
+        let settings = OpdSettings {
+            student,
+            teacher,
+            student_overrides: self.model.collect_overrides(),
+            teacher_overrides: self.teacher_set.into_iter().collect(),
+            text: self.template.create_settings(&self.model),
+            sampling: self.sampling.create_settings(self.data)?,
+            lmbda: self.lmbda,
+            beta: self.beta,
+            distill_temperature: self.distill_temperature,
+            training: self.training.create_settings(self.compute.seed)?,
+            eval_data: self.training.eval_data,
+            eval_fraction: self.training.eval_fraction,
+            sample_every: self.sample_every,
+            save_dtype: self.save_dtype,
+            no_graphs: self.compute.no_graphs,
+            pth_copy,
+        };
+        run_distillation(&self.compute.open_device()?, &settings, &run_path, mode)?;
+        println!("{}", run_path.join("final").display());
+        Ok(())
+    }
+}

@@ -1,0 +1,156 @@
+//! The flags of every training job.
+
+use std::path::PathBuf;
+
+use anyhow::{Result, bail};
+use clap::Args;
+
+use super::UsageError;
+use super::arguments::{parse_count, parse_fraction, parse_non_negative};
+use crate::console::print_notice;
+use crate::train::optimizer::{OptimizerKind, OptimizerSettings};
+use crate::train::schedule::Schedule;
+use crate::train::{StartMode, TrainSettings};
+
+#[derive(Args, Clone, Debug)]
+#[command(next_help_heading = "Training")]
+pub struct TrainingArguments {
+    /// Data rows per micro-batch
+    #[arg(long, value_name = "N", default_value_t = 2, value_parser = parse_count)]
+    pub batch_size: usize,
+    /// Micro-batches per optimizer step
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = parse_count)]
+    pub accumulation_steps: usize,
+    /// Passes over the data [default: 1, or as many as --max-steps needs]
+    #[arg(long, value_name = "N", value_parser = parse_count)]
+    pub epochs: Option<usize>,
+    /// The maximum number of optimizer steps; 0 is no limit
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    pub max_steps: usize,
+    /// Trains on the rows in their input order
+    #[arg(long)]
+    pub no_shuffle: bool,
+    /// The peak learning rate
+    #[arg(long, default_value = "1e-6", value_parser = parse_non_negative)]
+    pub lr: f64,
+    /// The factor on the learning rate of the token embedding
+    #[arg(long, value_name = "FACTOR", default_value_t = 1.0, value_parser = parse_non_negative)]
+    pub embedding_lr_scale: f64,
+    /// adamw[:eps=1e-8] or sgd[:dampening=0,nesterov=false]
+    #[arg(long, value_name = "NAME[:key=value,...]", default_value = "adamw", value_parser = OptimizerKind::parse)]
+    pub optimizer: OptimizerKind,
+    /// The momentum of sgd [default: 0.9]
+    #[arg(long, value_parser = parse_fraction)]
+    pub momentum: Option<f64>,
+    /// The decay rates of adamw's moments [default: 0.9,0.999]
+    #[arg(long, value_name = "B1,B2", value_parser = parse_betas)]
+    pub betas: Option<[f64; 2]>,
+    /// Applies to every tensor
+    #[arg(long, value_name = "RATE", default_value_t = 0.01, value_parser = parse_non_negative)]
+    pub weight_decay: f64,
+    /// cosine[:min_ratio=0.1] or constant
+    #[arg(long, value_name = "NAME[:key=value,...]", default_value = "cosine", value_parser = Schedule::parse)]
+    pub scheduler: Schedule,
+    /// Steps of linear warm-up
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    pub warmup_steps: usize,
+    /// The maximum norm of the gradient; 0 is off
+    #[arg(long, value_name = "NORM", default_value_t = 1.0, value_parser = parse_non_negative)]
+    pub grad_clip: f64,
+
+    /// The run directory [default: runs/JOB-TIME]
+    #[arg(long, value_name = "DIR", help_heading = "Run")]
+    pub out: Option<PathBuf>,
+    /// Continues from this checkpoint, or from the newest in --out
+    #[arg(long, value_name = "CHECKPOINT", help_heading = "Run")]
+    pub resume: Option<Option<PathBuf>>,
+    /// Replaces the run in --out, deleting only files that retort wrote
+    #[arg(long, conflicts_with = "resume", help_heading = "Run")]
+    pub overwrite: bool,
+    /// Steps between progress lines [default: 1, or a progress bar on a terminal]
+    #[arg(long, value_name = "N", value_parser = parse_count, help_heading = "Run")]
+    pub log_every: Option<usize>,
+    /// Steps between checkpoints [default: 0, every ten minutes]
+    #[arg(long, value_name = "N", help_heading = "Run")]
+    pub save_every: Option<usize>,
+    /// The number of checkpoints to keep
+    #[arg(long, value_name = "N", default_value_t = 2, value_parser = parse_count, help_heading = "Run")]
+    pub max_checkpoints: usize,
+    /// Steps between evaluations, beside those before the first step and after the last
+    #[arg(long, value_name = "N", default_value_t = 0, help_heading = "Evaluation")]
+    pub eval_every: usize,
+    /// Rows to evaluate on; may be repeated
+    #[arg(long, value_name = "FILE", help_heading = "Evaluation")]
+    pub eval_data: Vec<PathBuf>,
+    /// The fraction of --data to hold out [default: from 200 rows up, 0.05 and at most 64 rows]
+    #[arg(long, value_name = "FRACTION", value_parser = parse_fraction, help_heading = "Evaluation")]
+    pub eval_fraction: Option<f64>,
+}
+
+impl TrainingArguments {
+    pub fn create_settings(&self, seed: u64) -> Result<TrainSettings> {
+        if !self.eval_data.is_empty() && self.eval_fraction.is_some_and(|fraction| fraction > 0.0) {
+            bail!(UsageError("--eval-data and --eval-fraction both select the held-out rows; pass one".to_owned()));
+        }
+        match self.optimizer {
+            OptimizerKind::AdamW { .. } if self.momentum.is_some() => print_notice("adamw ignores --momentum"),
+            OptimizerKind::Sgd { .. } if self.betas.is_some() => print_notice("sgd ignores --betas"),
+            _ => {}
+        }
+        let defaults = OptimizerSettings::create_adamw(self.lr);
+        let optimizer = OptimizerSettings {
+            kind: self.optimizer,
+            embedding_lr_scale: self.embedding_lr_scale,
+            betas: self.betas.unwrap_or(defaults.betas),
+            momentum: self.momentum.unwrap_or(defaults.momentum),
+            weight_decay: self.weight_decay,
+            grad_clip: self.grad_clip,
+            ..defaults
+        };
+        optimizer.create_rule().map_err(|error| UsageError(error.to_string()))?;
+        let max_steps = Some(self.max_steps).filter(|&count| count > 0);
+        Ok(TrainSettings {
+            batch_size: self.batch_size,
+            accumulation_steps: self.accumulation_steps,
+            epochs: self.epochs.or(max_steps.is_none().then_some(1)),
+            max_steps,
+            no_shuffle: self.no_shuffle,
+            seed,
+            optimizer,
+            schedule: self.scheduler,
+            warmup_steps: self.warmup_steps,
+            log_every: self.log_every,
+            eval_every: self.eval_every,
+            save_every: self.save_every.unwrap_or(0),
+            max_checkpoints: self.max_checkpoints,
+        })
+    }
+
+    /// Returns the run directory, and how the run starts in it.
+    pub fn select_run_directory(&self, job: &str) -> Result<(PathBuf, StartMode)> {
+        let mode = match &self.resume {
+            Some(Some(checkpoint)) => StartMode::ResumeFrom(checkpoint.clone()),
+            Some(None) if self.out.is_none() => {
+                bail!(UsageError("--resume needs --out, the directory of the run, or a checkpoint".to_owned()))
+            }
+            Some(None) => StartMode::ResumeNewest,
+            None if self.overwrite => StartMode::Overwrite,
+            None => StartMode::New,
+        };
+        Ok((self.out.clone().unwrap_or_else(|| create_run_path(job)), mode))
+    }
+}
+
+/// Returns a path `runs/JOB-TIME` that does not exist.
+pub fn create_run_path(job: &str) -> PathBuf {
+    let stem = format!("runs/{job}-{}", jiff::ZonedDateTime::now().strftime("%Y%m%d-%H%M%S"));
+    let mut paths =
+        std::iter::once(stem.clone()).chain((2..).map(|index| format!("{stem}-{index}"))).map(PathBuf::from);
+    paths.find(|path| !path.exists()).expect("the sequence is unbounded")
+}
+
+fn parse_betas(text: &str) -> Result<[f64; 2], String> {
+    let parse_beta = |text: &str| text.trim().parse().ok().filter(|beta| (0.0..1.0).contains(beta));
+    let betas = text.split_once(',').and_then(|(first, second)| Some([parse_beta(first)?, parse_beta(second)?]));
+    betas.ok_or_else(|| "expected B1,B2, each at least 0 and below 1".to_owned())
+}

@@ -1,0 +1,223 @@
+//! Distillation as a job of the training loop: the policy of each micro-batch, evaluation, and saving.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+
+use super::dataset::Dataset;
+use super::distiller::{Distiller, Sequence};
+use super::inputs::Inputs;
+use super::settings::OpdSettings;
+use super::step::{MicroBatch, QueuedStep, StepShape, Stepper, join_completions};
+use crate::backend::Device;
+use crate::data::examples::Example;
+use crate::data::pipeline::TextPipeline;
+use crate::formats::dtype::StorageDType;
+use crate::jobs::sampling::AccuracyTally;
+use crate::model::decoder::{Decoder, TrainableDecoder};
+use crate::model::stored::{SaveOptions, StoredModel};
+use crate::random::{Purpose, RandomKey};
+use crate::rollout::Rollout;
+use crate::train::optimizer::Optimizer;
+use crate::train::{
+    Evaluation, Job, Metrics, PendingStep, PreparedRun, StepMetrics, StepRecords, create_metrics, train,
+};
+
+/// Held-out requests that decode together, unless a step has more.
+const EVALUATION_WAVE_SIZE: usize = 32;
+/// Fewer rollouts say too little about how many are truncated.
+const MIN_TRUNCATION_SAMPLE_SIZE: usize = 16;
+
+struct OpdJob<'a> {
+    device: &'a Device,
+    settings: &'a OpdSettings,
+    stored_student: StoredModel,
+    student: &'a TrainableDecoder,
+    pipeline: TextPipeline,
+    dataset: Dataset,
+    stepper: Stepper<'a>,
+    /// Present if held-out rows have answers.
+    teacher_rollout: Option<Rollout<'a>>,
+    pth_copy_path: Option<PathBuf>,
+    /// The numbers of truncated rollouts and of all, until the warning about them is printed.
+    truncation_counts: Option<(usize, usize)>,
+}
+
+/// Loads both models, plans the memory, and trains.
+pub fn train_student(
+    device: &Device,
+    settings: &OpdSettings,
+    inputs: Inputs,
+    pth_copy_path: Option<PathBuf>,
+    run: PreparedRun,
+) -> Result<()> {
+    let Inputs { student: stored_student, teacher: stored_teacher, pipeline, dataset, vocab_size } = inputs;
+    let shape = compute_step_shape(settings, &dataset);
+    let max_length = shape.prompt_length + shape.completion_length;
+    let teacher =
+        Decoder::load(device, &stored_teacher.config, max_length, |tensor| stored_teacher.read_parameter(tensor))?;
+    drop(stored_teacher);
+    let student = TrainableDecoder::load(device, &stored_student.config, max_length, |tensor| {
+        stored_student.read_parameter(tensor)
+    })?;
+    let optimizer = Optimizer::new(device, &student, settings.training.optimizer)?;
+
+    let create_rollout =
+        |decoder| settings.sampling.create_rollout(device, decoder, &pipeline, vocab_size, shape.prompt_length);
+    let rollout = create_rollout(&student.decoder)?;
+    let is_scored = settings.sampling.answer_column.is_some() && !dataset.held_out.is_empty();
+    let mut teacher_rollout = is_scored.then(|| create_rollout(&teacher)).transpose()?;
+    let wave_size = shape.request_count.min(EVALUATION_WAVE_SIZE);
+    let teacher_byte_count = teacher_rollout.as_mut().map_or(Ok(0), |rollout| rollout.plan_scratch(wave_size))?;
+    let (beta, temperature) = (settings.beta as f32, settings.distill_temperature as f32);
+    let distiller = Distiller { device, student: &student, teacher: &teacher, beta, temperature };
+    let mut job = OpdJob {
+        stepper: Stepper::new(distiller, rollout, shape, teacher_byte_count)?,
+        student: &student,
+        truncation_counts: Some((0, 0)),
+        device,
+        settings,
+        stored_student,
+        pipeline,
+        dataset,
+        teacher_rollout,
+        pth_copy_path,
+    };
+    train(&mut job, &optimizer, &settings.training, run)
+}
+
+/// Returns the worst case of this data, which is often far below what the flags allow.
+fn compute_step_shape(settings: &OpdSettings, dataset: &Dataset) -> StepShape {
+    let OpdSettings { sampling, training, .. } = settings;
+    let (prompt_length, fixed_length) = dataset.get_max_lengths();
+    let row_count = dataset.training.len().min(training.batch_size * training.accumulation_steps);
+    let generation_count = if settings.lmbda > 0.0 { sampling.num_generations } else { 0 };
+    let held_out_count = (dataset.held_out.len() * sampling.num_generations).min(EVALUATION_WAVE_SIZE);
+    StepShape {
+        micro_batch_count: row_count.div_ceil(training.batch_size),
+        sequence_count: row_count.min(training.batch_size) * generation_count.max(1),
+        prompt_length,
+        completion_length: if settings.has_rollouts() { sampling.max_gen_len } else { fixed_length },
+        request_count: if settings.has_rollouts() { (row_count * generation_count).max(held_out_count) } else { 0 },
+    }
+}
+
+fn get_fixed_sequence(example: &Example) -> Sequence<'_> {
+    let (prompt, completion) = example.get_fixed_sequence().expect("rows were loaded with their completions");
+    Sequence { prompt, completion }
+}
+
+impl OpdJob<'_> {
+    fn create_sample(&self, micro_batch: &MicroBatch, queued: &QueuedStep) -> Result<Metrics> {
+        let (prompt, completion) = match micro_batch {
+            MicroBatch::OnPolicy(requests) => (requests[0].prompt, &queued.completions[0][..]),
+            MicroBatch::OffPolicy(sequences) => (sequences[0].prompt, sequences[0].completion),
+        };
+        let tokenizer = &self.pipeline.tokenizer;
+        Ok(create_metrics([
+            ("prompt", tokenizer.decode_with_special_tokens(prompt)?.into()),
+            ("completion", tokenizer.decode(completion)?.into()),
+        ]))
+    }
+
+    fn count_truncated_rollouts(&mut self, queued: &QueuedStep, is_last_step: bool) {
+        let Some((truncated_count, rollout_count)) = &mut self.truncation_counts else { return };
+        *truncated_count += queued.truncated_count;
+        *rollout_count += queued.completions.len();
+        if (is_last_step || *rollout_count >= MIN_TRUNCATION_SAMPLE_SIZE)
+            && self.settings.sampling.warn_if_mostly_truncated(*truncated_count, *rollout_count)
+        {
+            self.truncation_counts = None;
+        }
+    }
+
+    fn score_completions(&self, completions: &[Vec<u32>]) -> Result<AccuracyTally> {
+        let mut tally = AccuracyTally::default();
+        let generations = completions.chunks(self.settings.sampling.num_generations);
+        for (example, generations) in self.dataset.held_out.iter().zip(generations) {
+            let texts =
+                generations.iter().map(|ids| self.pipeline.tokenizer.decode(ids)).collect::<Result<Vec<_>>>()?;
+            tally.add_prompt(&texts, example.answer.as_deref().expect("held-out rows were loaded with their answers"));
+        }
+        Ok(tally)
+    }
+
+    fn create_save_options(&self, dtype: StorageDType) -> SaveOptions {
+        SaveOptions { dtype, files: self.pipeline.files.clone(), pth_stem: "opd".to_owned() }
+    }
+}
+
+impl Job for OpdJob<'_> {
+    fn get_record_count(&self) -> usize {
+        self.dataset.training.len()
+    }
+
+    fn accumulate_gradient(&mut self, records: &StepRecords) -> Result<PendingStep> {
+        let (settings, examples, step) = (self.settings, &self.dataset.training, records.step);
+        let seed = settings.training.seed;
+        let policy_key = RandomKey::derive(seed, Purpose::PolicyChoice, step as u32, 0, 0);
+        let create_micro_batch = |(indices, position): (&&[usize], u64)| {
+            if policy_key.generate_uniform(position) < settings.lmbda {
+                let prompts = indices.iter().map(|&index| (index, &examples[index].prompt[..]));
+                MicroBatch::OnPolicy(settings.sampling.create_requests(prompts, seed, Purpose::Rollout, step))
+            } else {
+                MicroBatch::OffPolicy(indices.iter().map(|&index| get_fixed_sequence(&examples[index])).collect())
+            }
+        };
+        let micro_batches: Vec<_> = records.micro_batches.iter().zip(0..).map(create_micro_batch).collect();
+        let queued = self.stepper.accumulate_gradient(&micro_batches)?;
+        // A rollout says more about the student than a fixed completion.
+        let sampled =
+            micro_batches.iter().find(|batch| matches!(batch, MicroBatch::OnPolicy(_))).unwrap_or(&micro_batches[0]);
+        let sample =
+            step.is_multiple_of(settings.sample_every).then(|| self.create_sample(sampled, &queued)).transpose()?;
+        self.count_truncated_rollouts(&queued, records.is_last_step);
+        Ok(Box::new(move || Ok(StepMetrics { sample, ..queued.wait()? })))
+    }
+
+    fn evaluate(&mut self, step: usize) -> Result<Option<Evaluation>> {
+        let (settings, examples) = (self.settings, &self.dataset.held_out);
+        if examples.is_empty() {
+            return Ok(None);
+        }
+        // The keys ignore the step, so every evaluation samples with the same random numbers.
+        let prompts =
+            examples.iter().map(|example| &example.prompt[..]).enumerate().filter(|_| settings.has_rollouts());
+        let requests = settings.sampling.create_requests(prompts, settings.training.seed, Purpose::Evaluation, 0);
+        let completions = self.stepper.rollout.generate(&requests)?;
+        let sequences: Vec<_> = if settings.lmbda > 0.0 {
+            join_completions(&requests, &completions).collect()
+        } else {
+            examples.iter().map(get_fixed_sequence).collect()
+        };
+        let names = ["eval_loss", "forward_kl", "reverse_kl", "top1_agreement"].map(str::to_owned);
+        let mut metrics: Metrics = names.into_iter().zip(self.stepper.evaluate(&sequences)?.map(Into::into)).collect();
+        let Some(teacher_rollout) = &self.teacher_rollout else { return Ok(Some(Evaluation { metrics, score: None })) };
+        let tally = self.score_completions(&completions)?;
+        metrics.extend(create_metrics([
+            ("accuracy", tally.get_accuracy().into()),
+            ("pass_at_k", tally.get_pass_at_k().into()),
+        ]));
+        if step == 0 {
+            let teacher_tally = self.score_completions(&teacher_rollout.generate(&requests)?)?;
+            metrics.insert("teacher_accuracy".to_owned(), teacher_tally.get_accuracy().into());
+        }
+        Ok(Some(Evaluation { metrics, score: Some(tally.get_accuracy()) }))
+    }
+
+    fn save_model(&self, directory: &Path, is_final: bool) -> Result<()> {
+        // One tensor at a time, so that the host never holds a second model.
+        let read_range = |range| self.device.download(&self.student.parameters.slice_columns(range));
+        let dtype = self.settings.save_dtype;
+        self.stored_student.write_files(directory, &read_range, &self.create_save_options(dtype))?;
+        // `final/` marks the run as finished, so the copy must exist before it is published.
+        match &self.pth_copy_path {
+            Some(path) if is_final => self.stored_student.write_pth(path, &read_range, dtype),
+            _ => Ok(()),
+        }
+    }
+
+    fn get_model_files(&self) -> Vec<(String, Vec<u8>)> {
+        self.stored_student.list_metadata(&self.create_save_options(StorageDType::Float32))
+    }
+}

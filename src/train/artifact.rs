@@ -1,0 +1,123 @@
+//! The subdirectories of a run (`step-K`, `best`, `final`): each is written under a staging name, and lists its
+//! files in a manifest, so that retort can tell them from a user's.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+
+use super::record::{Checksum, FORMAT_VERSION, RunRecord, read_versioned};
+use crate::formats::atomic::{PARTIAL_PREFIX, list_directory, sync_directory, write_file};
+
+pub const MANIFEST_NAME: &str = "retort.json";
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Manifest {
+    pub format_version: u64,
+    pub step: usize,
+    /// Only a checkpoint's files have checksums.
+    pub files: BTreeMap<String, Option<Checksum>>,
+    /// The evaluation score of `best`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub score: Option<f64>,
+    /// The run that a checkpoint continues.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub run: Option<RunRecord>,
+}
+
+impl Manifest {
+    pub fn new(step: usize) -> Self {
+        Self { format_version: FORMAT_VERSION, step, files: BTreeMap::new(), score: None, run: None }
+    }
+
+    pub fn read(directory: &Path) -> Result<Self> {
+        read_versioned(&directory.join(MANIFEST_NAME))
+    }
+
+    /// Returns the manifest if it and all its files exist.
+    pub fn read_complete(directory: &Path) -> Option<Self> {
+        Self::read(directory).ok().filter(|manifest| manifest.files.keys().all(|name| directory.join(name).is_file()))
+    }
+}
+
+/// A directory that is being written. It is deleted unless it is published.
+pub struct StagingDirectory {
+    path: PathBuf,
+    target: PathBuf,
+}
+
+impl StagingDirectory {
+    pub fn create(target: &Path) -> Result<Self> {
+        let path = get_staging_path(target);
+        fs::create_dir(&path).with_context(|| format!("cannot create {}", path.display()))?;
+        Ok(Self { path, target: target.to_owned() })
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Gives the files, which must be synced, their final names. The manifest is completed with those it lacks.
+    pub fn publish(self, mut manifest: Manifest) -> Result<()> {
+        for name in list_names(&self.path)? {
+            manifest.files.entry(name).or_default();
+        }
+        write_file(&self.path.join(MANIFEST_NAME), serde_json::to_vec_pretty(&manifest)?)?;
+        let Self { path, target } = &self;
+        let describe = || format!("cannot move {} to {}", path.display(), target.display());
+        if target.exists() {
+            // The target may hold a user's files, so replace ours one by one, the manifest last.
+            for name in manifest.files.keys().map(String::as_str).chain([MANIFEST_NAME]) {
+                fs::rename(path.join(name), target.join(name)).with_context(describe)?;
+            }
+            return sync_directory(target);
+        }
+        fs::rename(path, target).with_context(describe)?;
+        sync_directory(&target.join(".."))
+    }
+}
+
+impl Drop for StagingDirectory {
+    fn drop(&mut self) {
+        let _ = fs::remove_dir_all(&self.path);
+    }
+}
+
+/// Deletes the files that the manifest lists, and the directory if it has no others. Without a manifest, does nothing.
+pub fn remove_artifact(directory: &Path) -> Result<()> {
+    let Ok(manifest) = Manifest::read(directory) else { return Ok(()) };
+    let (own_names, other_names): (Vec<_>, Vec<_>) = list_names(directory)?
+        .into_iter()
+        .filter(|name| name != MANIFEST_NAME)
+        .partition(|name| manifest.files.contains_key(name));
+    let result = if other_names.is_empty() {
+        // The rename keeps a half-deleted directory from appearing under its name.
+        let path = get_staging_path(directory);
+        fs::rename(directory, &path).and_then(|()| fs::remove_dir_all(&path))
+    } else {
+        let mut names = own_names.iter().map(String::as_str).chain([MANIFEST_NAME]);
+        names.try_for_each(|name| fs::remove_file(directory.join(name)))
+    };
+    result.with_context(|| format!("cannot delete {}", directory.display()))
+}
+
+/// Deletes what a killed process left incomplete. The run directory must be locked.
+pub fn remove_partial_entries(run_path: &Path) -> Result<()> {
+    for name in list_names(run_path)?.into_iter().filter(|name| name.starts_with(PARTIAL_PREFIX)) {
+        let path = run_path.join(name);
+        let result = if path.is_dir() { fs::remove_dir_all(&path) } else { fs::remove_file(&path) };
+        result.with_context(|| format!("cannot delete {}", path.display()))?;
+    }
+    Ok(())
+}
+
+fn get_staging_path(target: &Path) -> PathBuf {
+    target.with_file_name(format!("{PARTIAL_PREFIX}{}", target.file_name().unwrap_or_default().display()))
+}
+
+pub fn list_names(directory: &Path) -> Result<Vec<String>> {
+    let get_name = |path: &PathBuf| path.file_name().unwrap_or_default().to_string_lossy().into_owned();
+    Ok(list_directory(directory)?.iter().map(get_name).collect())
+}

@@ -1,0 +1,218 @@
+//! Checkpoints: the float32 weights and the optimizer's state, as safetensors files with checksums.
+//!
+//! Tensors stream to a writer thread in chunks, so a checkpoint never needs a second copy of the model in memory.
+
+use std::fs::File;
+use std::io::{Read, Write};
+use std::iter::once;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::sync::mpsc::{Receiver, SendError, SyncSender, sync_channel};
+use std::thread::JoinHandle;
+
+use anyhow::{Context, Result, ensure};
+
+use super::artifact::{Manifest, StagingDirectory, list_names, remove_artifact};
+use super::optimizer::Optimizer;
+use super::record::{Checksum, RunRecord};
+use crate::backend::Tensor;
+use crate::formats::dtype::StorageDType;
+use crate::formats::safetensors;
+use crate::formats::tensors::{SAFETENSORS_NAME, TensorEntry};
+use crate::model::layout::{Parameter, ParameterLayout};
+
+const CHUNK_ELEMENT_COUNT: usize = 1 << 21;
+/// The loop waits for the writer only when it is this many chunks (128 MiB) ahead.
+const QUEUED_CHUNK_COUNT: usize = 16;
+
+/// Returns the step of a directory named `step-K`.
+pub fn parse_checkpoint_name(name: &str) -> Option<usize> {
+    name.strip_prefix("step-")?.parse().ok().filter(|step| name == format!("step-{step}"))
+}
+
+/// Returns the steps and paths of a run's checkpoints, newest first.
+pub fn list_checkpoints(run_path: &Path) -> Result<Vec<(usize, PathBuf)>> {
+    let names = list_names(run_path)?.into_iter();
+    let mut checkpoints: Vec<_> =
+        names.filter_map(|name| Some((parse_checkpoint_name(&name)?, run_path.join(name)))).collect();
+    checkpoints.sort_unstable_by(|first, second| second.cmp(first));
+    Ok(checkpoints)
+}
+
+/// A checkpoint whose files match their checksums.
+pub struct Checkpoint {
+    pub path: PathBuf,
+    pub step: usize,
+    pub run: RunRecord,
+}
+
+impl Checkpoint {
+    pub fn open(path: &Path) -> Result<Self> {
+        let manifest = Manifest::read(path)?;
+        let run = manifest.run.with_context(|| format!("{} is a saved model, not a checkpoint", path.display()))?;
+        for (name, expected) in manifest.files {
+            let file_path = path.join(name);
+            let is_intact = Some(Checksum::compute(&file_path)?) == expected;
+            ensure!(is_intact, "{} does not match its checksum", file_path.display());
+        }
+        Ok(Self { path: path.to_owned(), step: manifest.step, run })
+    }
+
+    /// Overwrites the model's weights and the optimizer's state.
+    pub fn restore(&self, optimizer: &Optimizer) -> Result<()> {
+        let Optimizer { device, model, .. } = *optimizer;
+        let layout = &model.decoder.layout;
+        let header = create_header(layout);
+        for (index, (name, buffer)) in list_buffers(optimizer).enumerate() {
+            let path = self.path.join(name);
+            let restore_buffer = || {
+                let mut file = File::open(&path)?;
+                let mut actual_header = vec![0; header.len()];
+                file.read_exact(&mut actual_header)?;
+                ensure!(actual_header == header, "its tensors are not the model's");
+                for range in list_chunks(layout) {
+                    let mut values = vec![0f32; range.len()];
+                    file.read_exact(bytemuck::cast_slice_mut(&mut values))?;
+                    for target in once(buffer).chain(model.get_operand_copy().filter(|_| index == 0)) {
+                        device.upload_floats(&target.slice_columns(range.clone()), &values)?;
+                    }
+                }
+                Ok(())
+            };
+            restore_buffer().with_context(|| format!("cannot restore {}", path.display()))?;
+        }
+        Ok(())
+    }
+}
+
+/// Returns each file's name and its buffer, the weights first.
+fn list_buffers<'a>(optimizer: &'a Optimizer) -> impl Iterator<Item = (String, &'a Tensor)> {
+    let state =
+        optimizer.state.iter().zip(1..).map(|(buffer, index)| (format!("optimizer-{index}.safetensors"), buffer));
+    once((SAFETENSORS_NAME.to_owned(), &optimizer.model.parameters)).chain(state)
+}
+
+fn list_chunks(layout: &ParameterLayout) -> impl Iterator<Item = Range<usize>> {
+    layout.parameters.iter().flat_map(|parameter| {
+        let end = parameter.range.end;
+        parameter
+            .range
+            .clone()
+            .step_by(CHUNK_ELEMENT_COUNT)
+            .map(move |start| start..end.min(start + CHUNK_ELEMENT_COUNT))
+    })
+}
+
+/// Returns the start of a safetensors file that holds the parameters in the layout's order.
+fn create_header(layout: &ParameterLayout) -> Vec<u8> {
+    let create_entry =
+        |parameter: &Parameter| TensorEntry { names: vec![parameter.name.clone()], shape: parameter.shape.clone() };
+    safetensors::create_header(&layout.parameters.iter().map(create_entry).collect::<Vec<_>>(), StorageDType::Float32)
+}
+
+enum Message {
+    /// Starts a file with this name and these first bytes.
+    StartFile(String, Vec<u8>),
+    Append(Vec<f32>),
+    /// Every file is complete. A sender that disconnects without this has failed.
+    Publish,
+}
+
+pub struct CheckpointWriter<'a> {
+    run_path: &'a Path,
+    run: &'a RunRecord,
+    /// The names and contents of the files that make a checkpoint a model directory.
+    model_files: Vec<(String, Vec<u8>)>,
+    max_checkpoint_count: usize,
+    last_step: Option<usize>,
+    thread: Option<JoinHandle<Result<()>>>,
+}
+
+impl<'a> CheckpointWriter<'a> {
+    pub fn new(
+        run_path: &'a Path,
+        run: &'a RunRecord,
+        model_files: Vec<(String, Vec<u8>)>,
+        max_checkpoint_count: usize,
+    ) -> Self {
+        Self { run_path, run, model_files, max_checkpoint_count, last_step: None, thread: None }
+    }
+
+    /// Returns once the device's buffers are read. Syncing, publishing and pruning continue behind the loop.
+    pub fn start_save(&mut self, optimizer: &Optimizer, step: usize) -> Result<()> {
+        if self.last_step.replace(step) == Some(step) {
+            return Ok(());
+        }
+        self.wait()?;
+        let (sender, receiver) = sync_channel(QUEUED_CHUNK_COUNT);
+        let manifest = Manifest { run: Some(self.run.clone()), ..Manifest::new(step) };
+        let (run_path, max_count) = (self.run_path.to_owned(), self.max_checkpoint_count);
+        self.thread = Some(std::thread::Builder::new().spawn(move || {
+            let target = run_path.join(format!("step-{step}"));
+            write_checkpoint(&target, manifest, receiver)
+                .with_context(|| format!("cannot write the checkpoint {}", target.display()))?;
+            let mut paths = list_checkpoints(&run_path)?.into_iter().map(|(_, path)| path).collect::<Vec<_>>();
+            paths.retain(|path| Manifest::read(path).is_ok_and(|manifest| manifest.step <= step));
+            paths.iter().skip(max_count).try_for_each(|path| remove_artifact(path))
+        })?);
+        match self.send_files(optimizer, sender) {
+            Err(error) if error.is::<SendError<Message>>() => self.wait(),
+            result => result,
+        }
+    }
+
+    fn send_files(&self, optimizer: &Optimizer, sender: SyncSender<Message>) -> Result<()> {
+        for (name, content) in &self.model_files {
+            sender.send(Message::StartFile(name.clone(), content.clone()))?;
+        }
+        let layout = &optimizer.model.decoder.layout;
+        for (name, buffer) in list_buffers(optimizer) {
+            sender.send(Message::StartFile(name, create_header(layout)))?;
+            for range in list_chunks(layout) {
+                sender.send(Message::Append(optimizer.device.download(&buffer.slice_columns(range))?))?;
+            }
+        }
+        Ok(sender.send(Message::Publish)?)
+    }
+
+    /// Returns the error of a save that has failed, without waiting for one that is in progress.
+    pub fn poll(&mut self) -> Result<()> {
+        if self.thread.as_ref().is_some_and(JoinHandle::is_finished) { self.wait() } else { Ok(()) }
+    }
+
+    pub fn wait(&mut self) -> Result<()> {
+        let Some(thread) = self.thread.take() else { return Ok(()) };
+        thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    }
+}
+
+impl Drop for CheckpointWriter<'_> {
+    /// An error elsewhere must not lose the checkpoint that is being written.
+    fn drop(&mut self) {
+        self.thread.take().map(JoinHandle::join);
+    }
+}
+
+fn write_checkpoint(target: &Path, mut manifest: Manifest, receiver: Receiver<Message>) -> Result<()> {
+    let staging = StagingDirectory::create(target)?;
+    let mut files: Vec<(String, File, Checksum)> = Vec::new();
+    loop {
+        let message = receiver.recv()?;
+        let bytes = match &message {
+            Message::StartFile(name, bytes) => {
+                files.push((name.clone(), File::create(staging.path().join(name))?, Checksum::default()));
+                bytes
+            }
+            Message::Append(values) => bytemuck::cast_slice(values),
+            Message::Publish => break,
+        };
+        let (_, file, checksum) = files.last_mut().expect("a file is started first");
+        checksum.append(bytes);
+        file.write_all(bytes)?;
+    }
+    for (name, file, checksum) in files {
+        file.sync_all()?;
+        manifest.files.insert(name, Some(checksum));
+    }
+    staging.publish(manifest)
+}

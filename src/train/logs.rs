@@ -1,0 +1,113 @@
+//! The JSON Lines logs of a run. Each row has a `step`.
+
+use std::fs::{self, File};
+use std::io::{ErrorKind, Write};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use serde_json::Value;
+
+use super::Metrics;
+use crate::formats::atomic::write_file;
+
+pub const LOG_NAMES: [&str; 3] = ["metrics.jsonl", "eval.jsonl", "samples.jsonl"];
+
+/// The file is created with its first row.
+pub struct Log {
+    path: PathBuf,
+    file: Option<File>,
+    last_row: Option<Metrics>,
+}
+
+impl Log {
+    /// Starts a log with the rows of `source` up to `last_step`, or with none.
+    fn start(path: PathBuf, source: Option<(PathBuf, usize)>) -> Result<Self> {
+        let mut rows = Vec::new();
+        if let Some((source_path, last_step)) = source {
+            rows = read_rows(&source_path)?;
+            rows.retain(|row| get_step(row).is_some_and(|step| step <= last_step));
+        }
+        let mut log = Self { path, file: None, last_row: None };
+        log.replace_rows(rows)?;
+        Ok(log)
+    }
+
+    fn replace_rows(&mut self, mut rows: Vec<Metrics>) -> Result<()> {
+        self.file = None;
+        if !rows.is_empty() {
+            write_file(&self.path, rows.iter().map(format_row).collect::<String>())?;
+        } else if self.path.exists() {
+            fs::remove_file(&self.path).with_context(|| format!("cannot delete {}", self.path.display()))?;
+        }
+        self.last_row = rows.pop();
+        Ok(())
+    }
+
+    pub fn append(&mut self, step: usize, fields: Metrics) -> Result<&Metrics> {
+        let mut row = Metrics::from_iter([("step".to_owned(), step.into())]);
+        row.extend(fields);
+        let describe = || format!("cannot write {}", self.path.display());
+        let file = match &mut self.file {
+            Some(file) => file,
+            empty => empty.insert(File::options().create(true).append(true).open(&self.path).with_context(describe)?),
+        };
+        file.write_all(format_row(&row).as_bytes()).with_context(describe)?;
+        Ok(self.last_row.insert(row))
+    }
+
+    pub fn get_last_step(&self) -> Option<usize> {
+        self.last_row.as_ref().and_then(get_step)
+    }
+}
+
+pub struct Logs {
+    pub metrics: Log,
+    pub evaluations: Log,
+    pub samples: Log,
+}
+
+impl Logs {
+    /// `source` is the run directory whose rows are kept, and the last step to keep.
+    pub fn start(run_path: &Path, source: Option<(&Path, usize)>) -> Result<Self> {
+        let [metrics, evaluations, samples] =
+            LOG_NAMES.map(|name| Log::start(run_path.join(name), source.map(|(path, step)| (path.join(name), step))));
+        Ok(Self { metrics: metrics?, evaluations: evaluations?, samples: samples? })
+    }
+
+    /// Precedes a checkpoint, which must never be ahead of the logs.
+    pub fn sync(&self) -> Result<()> {
+        for Log { path, file, .. } in [&self.metrics, &self.evaluations, &self.samples] {
+            file.iter().try_for_each(File::sync_data).with_context(|| format!("cannot write {}", path.display()))?;
+        }
+        Ok(())
+    }
+
+    /// Adds the last evaluation's `eval_loss` to the last row of the metrics.
+    pub fn add_final_eval_loss(&mut self) -> Result<()> {
+        let Some(loss) = self.evaluations.last_row.as_ref().and_then(|row| row.get("eval_loss")) else { return Ok(()) };
+        let mut rows = read_rows(&self.metrics.path)?;
+        if let Some(row) = rows.last_mut() {
+            row.insert("eval_loss".to_owned(), loss.clone());
+        }
+        self.metrics.replace_rows(rows)
+    }
+}
+
+/// Skips a line that a killed process left incomplete. A log that does not exist has no rows.
+pub fn read_rows(path: &Path) -> Result<Vec<Metrics>> {
+    match fs::read(path) {
+        Ok(bytes) => {
+            Ok(bytes.split(|&byte| byte == b'\n').filter_map(|line| serde_json::from_slice(line).ok()).collect())
+        }
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(Vec::new()),
+        Err(error) => Err(error).with_context(|| format!("cannot read {}", path.display())),
+    }
+}
+
+fn get_step(row: &Metrics) -> Option<usize> {
+    row.get("step").and_then(Value::as_u64).map(|step| step as usize)
+}
+
+fn format_row(row: &Metrics) -> String {
+    serde_json::to_string(row).expect("a JSON object serializes") + "\n"
+}

@@ -1,0 +1,104 @@
+//! The training loop that every job shares: batches, the optimizer, schedules, logs and checkpoints.
+
+mod artifact;
+mod batches;
+mod checkpoint;
+mod logs;
+pub mod optimizer;
+mod progress;
+mod record;
+mod run_directory;
+pub mod schedule;
+mod signals;
+mod specification;
+mod trainer;
+
+use std::path::Path;
+
+use anyhow::Result;
+use serde::Serialize;
+
+pub use self::batches::StepRecords;
+use self::optimizer::{Optimizer, OptimizerSettings};
+pub use self::record::{InputFile, RunRecord};
+pub use self::run_directory::{PreparedRun, RunDirectory, StartMode};
+use self::schedule::Schedule;
+pub use self::signals::Interrupted;
+pub use self::trainer::{read_evaluations, train};
+
+/// A row of a log.
+pub type Metrics = serde_json::Map<String, serde_json::Value>;
+
+pub fn create_metrics<const N: usize>(fields: [(&str, serde_json::Value); N]) -> Metrics {
+    fields.into_iter().map(|(key, value)| (key.to_owned(), value)).collect()
+}
+
+/// Serialized fields are named after their flags.
+#[derive(Clone, Debug, Serialize)]
+pub struct TrainSettings {
+    pub batch_size: usize,
+    pub accumulation_steps: usize,
+    /// With `max_steps` and no `epochs`, the data repeats as often as needed.
+    pub epochs: Option<usize>,
+    pub max_steps: Option<usize>,
+    pub no_shuffle: bool,
+    pub seed: u64,
+    #[serde(flatten)]
+    pub optimizer: OptimizerSettings,
+    #[serde(rename = "scheduler")]
+    pub schedule: Schedule,
+    pub warmup_steps: usize,
+    /// `None` prints every step, unless there is a progress bar.
+    pub log_every: Option<usize>,
+    /// 0 evaluates only before the first step and after the last.
+    pub eval_every: usize,
+    /// 0 saves every ten minutes.
+    pub save_every: usize,
+    pub max_checkpoints: usize,
+}
+
+/// What a job reports of one step, from before the update.
+pub struct StepMetrics {
+    pub loss: f64,
+    pub token_count: usize,
+    /// The job's own keys in `metrics.jsonl`.
+    pub job_metrics: Metrics,
+    /// A row for `samples.jsonl`.
+    pub sample: Option<Metrics>,
+}
+
+/// Waits for metrics whose download is already queued.
+pub type PendingStep = Box<dyn FnOnce() -> Result<StepMetrics>>;
+
+pub struct Evaluation {
+    /// Includes `eval_loss`.
+    pub metrics: Metrics,
+    /// `best/` keeps the model with the highest score.
+    pub score: Option<f64>,
+}
+
+/// Turns a step's records into a gradient and metrics. Its results may depend only on the weights, the step and the
+/// records, since a checkpoint holds no state of the job.
+pub trait Job {
+    fn get_record_count(&self) -> usize;
+    /// Queues the gradient of the step's loss, without waiting for it.
+    fn accumulate_gradient(&mut self, records: &StepRecords) -> Result<PendingStep>;
+    /// Returns `None` if no record is held out.
+    fn evaluate(&mut self, step: usize) -> Result<Option<Evaluation>>;
+    /// Writes the current model into an empty directory, and syncs its files.
+    fn save_model(&self, directory: &Path, is_final: bool) -> Result<()>;
+    /// Returns the names and contents of the files that a model directory has beside float32 weights.
+    fn get_model_files(&self) -> Vec<(String, Vec<u8>)>;
+}
+
+/// Updates the weights from the gradient that `pending` has queued. Returns the metrics and the gradient's norm.
+pub fn finish_step(
+    optimizer: &Optimizer,
+    pending: PendingStep,
+    step: usize,
+    learning_rate: f64,
+) -> Result<(StepMetrics, f64)> {
+    let update = optimizer.start_update(step, learning_rate)?;
+    // In this order, only the last wait leaves the device idle.
+    Ok((pending()?, update.wait_for_gradient_norm()?))
+}

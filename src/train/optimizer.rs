@@ -1,0 +1,157 @@
+//! The optimizers: their settings, their state, and one update of a model's flat parameter buffer.
+
+use std::ops::Range;
+
+use anyhow::{Result, bail, ensure};
+use serde::Serialize;
+
+use super::specification::Specification;
+use crate::backend::DType::F32;
+use crate::backend::operations::{FillZero, SquaredNorm, UpdateParameters, UpdateRule};
+use crate::backend::{Device, Tensor};
+use crate::model::decoder::TrainableDecoder;
+use crate::model::layout::EMBEDDING_NAME;
+
+/// Serializes as the value of `--optimizer` that selects it.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[serde(into = "String")]
+pub enum OptimizerKind {
+    AdamW { epsilon: f32 },
+    Sgd { dampening: f32, nesterov: bool },
+}
+
+const DEFAULT_EPSILON: f32 = 1e-8;
+
+impl OptimizerKind {
+    pub fn parse(text: &str) -> Result<Self> {
+        let mut specification = Specification::parse(text)?;
+        let kind = match specification.name {
+            "adamw" => {
+                // At 0, a parameter with no gradient would become 0 / 0.
+                let is_valid = |value: f32| value > 0.0 && value.is_normal();
+                let epsilon = specification.take_option("eps", is_valid, "a number above 0")?;
+                Self::AdamW { epsilon: epsilon.unwrap_or(DEFAULT_EPSILON) }
+            }
+            "sgd" => Self::Sgd {
+                dampening: specification.take_fraction("dampening")?.unwrap_or(0.0) as f32,
+                nesterov: specification.take_option("nesterov", |_| true, "true or false")?.unwrap_or(false),
+            },
+            name => bail!("unknown optimizer {name}; expected adamw or sgd"),
+        };
+        specification.reject_unknown_keys()?;
+        Ok(kind)
+    }
+}
+
+impl From<OptimizerKind> for String {
+    fn from(kind: OptimizerKind) -> Self {
+        match kind {
+            OptimizerKind::AdamW { epsilon } => format!("adamw:eps={epsilon:e}"),
+            OptimizerKind::Sgd { dampening, nesterov } => format!("sgd:dampening={dampening},nesterov={nesterov}"),
+        }
+    }
+}
+
+/// Serialized fields are named after their flags.
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct OptimizerSettings {
+    #[serde(rename = "optimizer")]
+    pub kind: OptimizerKind,
+    #[serde(rename = "lr")]
+    pub learning_rate: f64,
+    pub embedding_lr_scale: f64,
+    pub betas: [f64; 2],
+    pub momentum: f64,
+    pub weight_decay: f64,
+    /// 0 is off.
+    pub grad_clip: f64,
+}
+
+impl OptimizerSettings {
+    /// Returns AdamW with PyTorch's defaults, and gradients clipped to a norm of 1.
+    pub fn create_adamw(learning_rate: f64) -> Self {
+        Self {
+            kind: OptimizerKind::AdamW { epsilon: DEFAULT_EPSILON },
+            learning_rate,
+            embedding_lr_scale: 1.0,
+            betas: [0.9, 0.999],
+            momentum: 0.9,
+            weight_decay: 0.01,
+            grad_clip: 1.0,
+        }
+    }
+
+    pub fn create_rule(&self) -> Result<UpdateRule> {
+        let ([beta1, beta2], momentum) = (self.betas, self.momentum as f32);
+        Ok(match self.kind {
+            OptimizerKind::AdamW { epsilon } => UpdateRule::AdamW { beta1, beta2, epsilon },
+            OptimizerKind::Sgd { dampening, nesterov } => {
+                let is_valid = !nesterov || (momentum > 0.0 && dampening == 0.0);
+                ensure!(is_valid, "sgd:nesterov=true needs a --momentum above 0 and no dampening");
+                UpdateRule::Sgd { momentum, dampening, nesterov }
+            }
+        })
+    }
+}
+
+pub struct Optimizer<'a> {
+    pub device: &'a Device,
+    pub model: &'a TrainableDecoder,
+    /// Each has the layout of the model's parameters.
+    pub state: Vec<Tensor>,
+    settings: OptimizerSettings,
+    rule: UpdateRule,
+    /// Ranges of the flat buffer, each with its factor on the learning rate.
+    segments: Vec<(Range<usize>, f64)>,
+    squared_norm: Tensor,
+}
+
+/// An update that is queued on the device.
+pub struct PendingUpdate(crate::backend::Download);
+
+impl PendingUpdate {
+    /// Returns the gradient's norm before clipping. If it is not finite, weights and state are unchanged.
+    pub fn wait_for_gradient_norm(self) -> Result<f64> {
+        Ok(f64::from(f32::from_bits((self.0)()?[0])).sqrt())
+    }
+}
+
+impl<'a> Optimizer<'a> {
+    pub fn new(device: &'a Device, model: &'a TrainableDecoder, settings: OptimizerSettings) -> Result<Self> {
+        let (rule, layout) = (settings.create_rule()?, &model.decoder.layout);
+        let allocate_zeros = |_| {
+            let output = device.allocate(F32, 1, layout.element_count)?;
+            device.fill_zero(&FillZero { output: &output }).map(|()| output)
+        };
+        let state = (0..rule.get_state_count()).map(allocate_zeros).collect::<Result<_>>()?;
+        let mut segments = vec![(0..layout.element_count, 1.0)];
+        if settings.embedding_lr_scale != 1.0 {
+            assert_eq!(layout.parameters[0].name, EMBEDDING_NAME, "the embedding does not start the layout");
+            let boundary = layout.parameters[1].range.start;
+            segments = vec![(0..boundary, settings.embedding_lr_scale), (boundary..layout.element_count, 1.0)];
+        }
+        Ok(Self { device, model, state, settings, rule, segments, squared_norm: device.allocate(F32, 1, 1)? })
+    }
+
+    /// Queues clipping, the update of `step` (from 1) and the zeroing of the gradient. Does not wait.
+    pub fn start_update(&self, step: usize, learning_rate: f64) -> Result<PendingUpdate> {
+        let Self { device, model, settings, squared_norm, .. } = self;
+        device.compute_squared_norm(&SquaredNorm { output: squared_norm, input: &model.gradient })?;
+        for (range, scale) in &self.segments {
+            let slice = |tensor: &Tensor| tensor.slice_columns(range.clone());
+            device.update_parameters(&UpdateParameters {
+                parameters: &slice(&model.parameters),
+                operand_copy: model.get_operand_copy().map(slice).as_ref(),
+                state: &self.state.iter().map(slice).collect::<Vec<_>>(),
+                gradient: &slice(&model.gradient),
+                squared_norm,
+                max_norm: if settings.grad_clip > 0.0 { settings.grad_clip as f32 } else { f32::INFINITY },
+                rule: self.rule,
+                learning_rate: (learning_rate * scale) as f32,
+                weight_decay: settings.weight_decay as f32,
+                step: step as u32,
+            })?;
+        }
+        device.start_download(squared_norm).map(PendingUpdate)
+    }
+}

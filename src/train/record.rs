@@ -1,0 +1,179 @@
+//! What identifies a run: the content of `run.json`, and the comparison that guards a resume.
+
+use std::fs::File;
+use std::io::{BufRead, BufReader};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use crate::backend::Device;
+
+/// The version of `run.json`, of the logs and of `retort.json`.
+pub const FORMAT_VERSION: u64 = 1;
+
+/// Settings that a resume may change. Paths are among them, because their files are compared by content.
+const FREE_SETTINGS: &[&str] = &[
+    "out",
+    "device",
+    "threads",
+    "no_graphs",
+    "log_every",
+    "eval_every",
+    "sample_every",
+    "save_every",
+    "save_dtype",
+    "max_checkpoints",
+    "batch_size",
+    "accumulation_steps",
+    "student",
+    "teacher",
+    "tokenizer",
+    "data",
+    "eval_data",
+];
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Checksum {
+    pub byte_count: u64,
+    pub crc32c: u32,
+}
+
+impl Checksum {
+    pub fn append(&mut self, bytes: &[u8]) {
+        self.byte_count += bytes.len() as u64;
+        self.crc32c = crc32c::crc32c_append(self.crc32c, bytes);
+    }
+
+    pub fn compute(path: &Path) -> Result<Self> {
+        let read_file = || {
+            let (mut reader, mut checksum) = (BufReader::with_capacity(1 << 18, File::open(path)?), Self::default());
+            while let bytes @ [_, ..] = reader.fill_buf()? {
+                checksum.append(bytes);
+                let byte_count = bytes.len();
+                reader.consume(byte_count);
+            }
+            std::io::Result::Ok(checksum)
+        };
+        read_file().with_context(|| format!("cannot read {}", path.display()))
+    }
+}
+
+/// A file that the run reads.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct InputFile {
+    /// The flag that selects it.
+    pub flag: String,
+    #[serde(serialize_with = "serialize_path")]
+    pub path: PathBuf,
+    #[serde(flatten)]
+    pub checksum: Checksum,
+}
+
+/// Unlike serde's own form, accepts a path that is not UTF-8.
+fn serialize_path<S: serde::Serializer>(path: &Path, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_str(&path.display())
+}
+
+impl InputFile {
+    pub fn read(flag: &str, path: &Path) -> Result<Self> {
+        // A pipe has no content left to read: the caller must supply its checksum.
+        let checksum = if path.is_file() { Checksum::compute(path)? } else { Checksum::default() };
+        Ok(Self { flag: flag.to_owned(), path: path.to_owned(), checksum })
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct RunRecord {
+    pub format_version: u64,
+    pub version: String,
+    pub job: String,
+    pub device: String,
+    pub device_name: String,
+    /// Each key is a flag's name, with underscores.
+    pub settings: Map<String, Value>,
+    pub training_row_count: usize,
+    pub held_out_row_count: usize,
+    pub inputs: Vec<InputFile>,
+}
+
+impl RunRecord {
+    pub fn new(job: &str, device: &Device, settings: &impl Serialize, inputs: Vec<InputFile>) -> Result<Self> {
+        let mut settings: Map<String, Value> = serde_json::from_value(serde_json::to_value(settings)?)?;
+        let info = device.backend().get_info();
+        settings.insert("device".to_owned(), info.identifier.as_str().into());
+        settings.insert("dtype".to_owned(), device.dtype().get_name().into());
+        settings.insert("threads".to_owned(), rayon::current_num_threads().into());
+        Ok(Self {
+            format_version: FORMAT_VERSION,
+            version: env!("CARGO_PKG_VERSION").to_owned(),
+            job: job.to_owned(),
+            device: info.identifier.clone(),
+            device_name: info.name.clone(),
+            settings,
+            training_row_count: 0,
+            held_out_row_count: 0,
+            inputs,
+        })
+    }
+
+    /// Fails, naming the flag or the file, unless this run continues the one that `saved` describes.
+    pub fn check_continues(&self, saved: &Self) -> Result<()> {
+        ensure!(self.job == saved.job, "the job was {}, and is now {}", saved.job, self.job);
+        for (key, value) in &self.settings {
+            // The supported dtypes, and so the default, depend on the device.
+            let is_free =
+                FREE_SETTINGS.contains(&key.as_str()) || (key == "dtype" && self.device_name != saved.device_name);
+            let saved_value = saved.settings.get(key).unwrap_or(&Value::Null);
+            let describe = |value: &Value| if value.is_null() { "absent".to_owned() } else { value.to_string() };
+            let flag = key.replace('_', "-");
+            ensure!(
+                is_free || value == saved_value,
+                "--{flag} was {}, and is now {}",
+                describe(saved_value),
+                describe(value)
+            );
+        }
+        let [saved_count, count] = [saved, self].map(|record| {
+            let get_count = |key| record.settings.get(key).and_then(Value::as_u64).unwrap_or(0);
+            get_count("batch_size").saturating_mul(get_count("accumulation_steps"))
+        });
+        ensure!(count == saved_count, "--batch-size times --accumulation-steps was {saved_count}, and is now {count}");
+        for InputFile { flag, .. } in self.inputs.iter().chain(&saved.inputs) {
+            let [saved_files, files] =
+                [saved, self].map(|record| record.inputs.iter().filter(|file| file.flag == *flag).collect::<Vec<_>>());
+            for index in 0..files.len().max(saved_files.len()) {
+                match (saved_files.get(index), files.get(index)) {
+                    (Some(saved_file), Some(file)) if saved_file.checksum == file.checksum => {}
+                    (_, Some(file)) => bail!("{flag}: the content of {} is not what the run read", file.path.display()),
+                    (_, None) => bail!("{flag} no longer includes {}", saved_files[index].path.display()),
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+/// A file that a later retort wrote. It is never treated as damaged.
+#[derive(Debug)]
+pub struct NewerFormat(PathBuf, u64);
+
+impl std::fmt::Display for NewerFormat {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        let (path, version) = (self.0.display(), self.1);
+        write!(formatter, "{path} has format_version {version}, but this retort reads {FORMAT_VERSION}; upgrade retort")
+    }
+}
+
+impl std::error::Error for NewerFormat {}
+
+/// Reads a JSON object that has a `format_version`.
+pub fn read_versioned<T: serde::de::DeserializeOwned>(path: &Path) -> Result<T> {
+    let describe = || format!("cannot read {}", path.display());
+    let value: Value = serde_json::from_slice(&std::fs::read(path).with_context(describe)?).with_context(describe)?;
+    if let Some(version) = value["format_version"].as_u64().filter(|&version| version > FORMAT_VERSION) {
+        bail!(NewerFormat(path.to_owned(), version));
+    }
+    serde_json::from_value(value).with_context(describe)
+}

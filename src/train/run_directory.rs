@@ -1,0 +1,195 @@
+//! The run directory: who may write to it, where a run starts, and what `--overwrite` and `--resume` delete.
+
+use std::fs::{self, File, TryLockError};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::artifact::{Manifest, list_names, remove_artifact, remove_partial_entries};
+use super::checkpoint::{Checkpoint, list_checkpoints, parse_checkpoint_name};
+use super::logs::{LOG_NAMES, Logs};
+use super::record::{NewerFormat, RunRecord, read_versioned};
+use crate::console::{print_notice, print_warning};
+use crate::formats::atomic::write_file;
+
+const RECORD_NAME: &str = "run.json";
+const LOCK_NAME: &str = ".lock";
+pub const FINAL_NAME: &str = "final";
+pub const BEST_NAME: &str = "best";
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum StartMode {
+    New,
+    Overwrite,
+    ResumeNewest,
+    ResumeFrom(PathBuf),
+}
+
+/// Nothing in the directory changes before `begin`, which follows the validation of all inputs.
+pub struct RunDirectory {
+    path: PathBuf,
+    mode: StartMode,
+    lock: Option<File>,
+    /// The run that is already in the directory.
+    saved_record: Option<RunRecord>,
+}
+
+/// A run that is ready to take its next step.
+pub struct PreparedRun {
+    directory: RunDirectory,
+    pub record: RunRecord,
+    pub checkpoint: Option<Checkpoint>,
+}
+
+impl RunDirectory {
+    /// Locks the directory if it exists, and rejects it if `mode` may not write to it.
+    pub fn open(path: &Path, mode: StartMode) -> Result<Self> {
+        let mut directory = Self { path: path.to_owned(), mode, lock: None, saved_record: None };
+        if let StartMode::ResumeFrom(checkpoint) = &directory.mode {
+            ensure!(checkpoint.is_dir(), "--resume: the checkpoint {} does not exist", checkpoint.display());
+        }
+        if path.exists() {
+            ensure!(path.is_dir(), "--out {} is not a directory", path.display());
+            if path.join(LOCK_NAME).exists() {
+                directory.acquire_lock()?;
+            }
+            directory.saved_record = directory.read_record()?;
+        }
+        let is_rejected = directory.saved_record.is_some() && directory.mode == StartMode::New;
+        ensure!(!is_rejected, "{} already contains a run; pass --resume, --overwrite or another --out", path.display());
+        Ok(directory)
+    }
+
+    fn acquire_lock(&mut self) -> Result<()> {
+        let path = self.path.join(LOCK_NAME);
+        let file = File::options().create(true).append(true).open(&path);
+        let file = file.with_context(|| format!("cannot write {}", path.display()))?;
+        match file.try_lock() {
+            Ok(()) => {}
+            Err(TryLockError::WouldBlock) => {
+                bail!("another process is using {}; stop it or pass another --out", self.path.display())
+            }
+            Err(TryLockError::Error(error)) => print_warning(format_args!("cannot lock {}: {error}", path.display())),
+        }
+        self.lock = Some(file);
+        Ok(())
+    }
+
+    fn read_record(&self) -> Result<Option<RunRecord>> {
+        let path = self.path.join(RECORD_NAME);
+        if path.exists() {
+            let describe = || format!("{} is not a run that retort can use; pass another --out", self.path.display());
+            return read_versioned(&path).map(Some).with_context(describe);
+        }
+        let is_reserved = |name: &&String| {
+            LOG_NAMES.iter().chain(&[FINAL_NAME, BEST_NAME]).any(|reserved| reserved == name)
+                || parse_checkpoint_name(name).is_some()
+        };
+        if let Some(name) = list_names(&self.path)?.iter().find(is_reserved) {
+            let path = self.path.join(name);
+            bail!("{} exists but belongs to no {RECORD_NAME}; move it or pass another --out", path.display());
+        }
+        Ok(None)
+    }
+
+    /// Finds where the run starts. Returns `None` if it has already finished.
+    pub fn prepare(self, record: RunRecord) -> Result<Option<PreparedRun>> {
+        let path = self.path.display();
+        let check_record = |saved: &RunRecord, source: &Path| {
+            let describe = || format!("cannot resume {} with a changed flag or file", source.display());
+            record.check_continues(saved).with_context(describe)
+        };
+        if self.mode == StartMode::Overwrite {
+            self.check_inputs_are_outside(&record)?;
+        } else if let Some(saved) = &self.saved_record {
+            check_record(saved, &self.path)?;
+        }
+        let checkpoint = match &self.mode {
+            StartMode::New | StartMode::Overwrite => None,
+            StartMode::ResumeFrom(path) => Some(Checkpoint::open(path).context("cannot resume")?),
+            StartMode::ResumeNewest if Manifest::read_complete(&self.path.join(FINAL_NAME)).is_some() => {
+                print_notice(format_args!("the run in {path} has already finished"));
+                return Ok(None);
+            }
+            StartMode::ResumeNewest => self.find_newest_checkpoint()?,
+        };
+        match &checkpoint {
+            Some(checkpoint) => check_record(&checkpoint.run, &checkpoint.path)?,
+            None if self.mode == StartMode::ResumeNewest => {
+                print_notice(format_args!("{path} has no checkpoint to resume; starting from step 0"));
+            }
+            None => {}
+        }
+        Ok(Some(PreparedRun { directory: self, record, checkpoint }))
+    }
+
+    fn check_inputs_are_outside(&self, record: &RunRecord) -> Result<()> {
+        let Ok(run_path) = self.path.canonicalize() else { return Ok(()) };
+        for input in &record.inputs {
+            // The second path differs from the first if the input is a symbolic link.
+            let absolute_path = std::path::absolute(&input.path)?;
+            let mut paths = absolute_path.ancestors().take(2).filter_map(|path| path.canonicalize().ok());
+            ensure!(
+                !paths.any(|path| path.starts_with(&run_path)),
+                "--overwrite is rejected: the input {} ({}) lies inside --out {}; pass another --out",
+                input.path.display(),
+                input.flag,
+                self.path.display()
+            );
+        }
+        Ok(())
+    }
+
+    fn find_newest_checkpoint(&self) -> Result<Option<Checkpoint>> {
+        if self.saved_record.is_none() {
+            return Ok(None);
+        }
+        for (_, path) in list_checkpoints(&self.path)? {
+            match Checkpoint::open(&path) {
+                Ok(checkpoint) => return Ok(Some(checkpoint)),
+                Err(error) if error.is::<NewerFormat>() => return Err(error),
+                Err(error) => {
+                    print_warning(format_args!("skipping the damaged checkpoint {}: {error:#}", path.display()))
+                }
+            }
+        }
+        Ok(None)
+    }
+}
+
+impl PreparedRun {
+    pub fn path(&self) -> &Path {
+        &self.directory.path
+    }
+
+    /// Creates the directory, and deletes whatever retort wrote to it after the checkpoint.
+    pub fn begin(&mut self) -> Result<Logs> {
+        let Self { directory, record, checkpoint } = self;
+        if directory.lock.is_none() {
+            fs::create_dir_all(&directory.path)
+                .with_context(|| format!("cannot create {}", directory.path.display()))?;
+            directory.acquire_lock()?;
+            let is_unchanged = directory.read_record()?.is_some() == directory.saved_record.is_some();
+            ensure!(is_unchanged, "another process wrote a run to {}; pass another --out", directory.path.display());
+        }
+        let path = &directory.path;
+        remove_partial_entries(path)?;
+        remove_artifact(&path.join(FINAL_NAME))?;
+        for (step, checkpoint_path) in list_checkpoints(path)? {
+            if checkpoint.as_ref().is_none_or(|checkpoint| step > checkpoint.step) {
+                remove_artifact(&checkpoint_path)?;
+            }
+        }
+        if checkpoint.is_none() {
+            remove_artifact(&path.join(BEST_NAME))?;
+        }
+        // This follows the deletions, so that it never describes another run's checkpoints.
+        write_file(&path.join(RECORD_NAME), serde_json::to_string_pretty(record)? + "\n")?;
+        let Some(checkpoint) = checkpoint else { return Logs::start(path, None) };
+        // A checkpoint from another directory brings its run's rows.
+        let parent = checkpoint.path.join("..");
+        let is_same_run =
+            read_versioned(&parent.join(RECORD_NAME)).is_ok_and(|run| record.check_continues(&run).is_ok());
+        Logs::start(path, Some((if is_same_run { &parent } else { path }, checkpoint.step)))
+    }
+}

@@ -1,0 +1,176 @@
+//! The loop: evaluation, a step, its log rows, a checkpoint.
+
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+
+use super::artifact::{Manifest, StagingDirectory};
+use super::batches::BatchPlan;
+use super::checkpoint::CheckpointWriter;
+use super::logs::{LOG_NAMES, Logs, read_rows};
+use super::optimizer::Optimizer;
+use super::progress::Progress;
+use super::run_directory::{BEST_NAME, FINAL_NAME, PreparedRun};
+use super::signals::{Interrupted, StopRequest};
+use super::{Job, Metrics, TrainSettings, create_metrics, finish_step};
+use crate::console::print_line;
+
+/// The interval of checkpoints at `--save-every 0`.
+const SAVE_INTERVAL: Duration = Duration::from_mins(10);
+
+/// Trains from the run's checkpoint, or from step 0, and writes `final/`.
+pub fn train(job: &mut dyn Job, optimizer: &Optimizer, settings: &TrainSettings, mut run: PreparedRun) -> Result<()> {
+    let plan = BatchPlan::new(settings, job.get_record_count())?;
+    let mut step = 0;
+    if let Some(checkpoint) = &run.checkpoint {
+        checkpoint.restore(optimizer)?;
+        step = checkpoint.step;
+        print_line(format_args!("resuming from {}", checkpoint.path.display()));
+    }
+    let stop_request = StopRequest::install_handlers()?;
+    let logs = run.begin()?;
+    let run_path = run.path();
+    print_line(format_args!("training for {} steps in {}", plan.step_count(), run_path.display()));
+    let mut trainer = Trainer {
+        checkpoints: CheckpointWriter::new(run_path, &run.record, job.get_model_files(), settings.max_checkpoints),
+        progress: Progress::new(step, plan.step_count(), settings.log_every),
+        step_start: Instant::now(),
+        last_save: Instant::now(),
+        job,
+        optimizer,
+        settings,
+        run_path,
+        plan,
+        logs,
+        step,
+    };
+    trainer.run_steps(&stop_request)
+}
+
+/// Returns the rows of a run's `eval.jsonl`.
+pub fn read_evaluations(run_path: &Path) -> Result<Vec<Metrics>> {
+    let [_, name, _] = LOG_NAMES;
+    read_rows(&run_path.join(name))
+}
+
+struct Trainer<'a> {
+    job: &'a mut dyn Job,
+    optimizer: &'a Optimizer<'a>,
+    settings: &'a TrainSettings,
+    run_path: &'a Path,
+    plan: BatchPlan,
+    logs: Logs,
+    checkpoints: CheckpointWriter<'a>,
+    progress: Progress,
+    /// The number of completed steps.
+    step: usize,
+    /// The later of the last row and the end of the last evaluation or save.
+    step_start: Instant,
+    last_save: Instant,
+}
+
+impl Trainer<'_> {
+    /// A step's checkpoint precedes its evaluation, so a signal is served promptly and a resume catches up.
+    fn run_steps(&mut self, stop_request: &StopRequest) -> Result<()> {
+        loop {
+            let is_last_step = self.step == self.plan.step_count();
+            let is_due = is_last_step || self.step.is_multiple_of(self.settings.eval_every);
+            if is_due && self.logs.evaluations.get_last_step() != Some(self.step) {
+                self.evaluate()?;
+            }
+            if is_last_step {
+                break;
+            }
+            self.stop_if_requested(stop_request)?;
+            self.take_step()?;
+            self.checkpoints.poll()?;
+            let is_save_due = match self.settings.save_every {
+                0 => self.last_save.elapsed() >= SAVE_INTERVAL,
+                interval => self.step.is_multiple_of(interval),
+            };
+            if is_save_due {
+                self.start_checkpoint()?;
+            }
+            self.stop_if_requested(stop_request)?;
+        }
+        self.checkpoints.wait()?;
+        self.logs.add_final_eval_loss()?;
+        self.logs.sync()?;
+        self.save_model(FINAL_NAME, None)
+    }
+
+    fn take_step(&mut self) -> Result<()> {
+        let TrainSettings { optimizer, schedule, warmup_steps, .. } = *self.settings;
+        let step = self.step + 1;
+        let learning_rate =
+            optimizer.learning_rate * schedule.compute_factor(step, self.plan.step_count(), warmup_steps);
+        let pending = self.job.accumulate_gradient(&self.plan.select_records(step))?;
+        let (metrics, gradient_norm) = finish_step(self.optimizer, pending, step, learning_rate)?;
+        if !gradient_norm.is_finite() {
+            return self.stop_before_update(step, metrics.loss);
+        }
+        self.step = step;
+        let step_seconds = std::mem::replace(&mut self.step_start, Instant::now()).elapsed().as_secs_f64();
+        let mut row = create_metrics([
+            ("loss", metrics.loss.into()),
+            ("lr", learning_rate.into()),
+            ("grad_norm", gradient_norm.into()),
+            ("token_count", metrics.token_count.into()),
+            ("step_seconds", step_seconds.into()),
+        ]);
+        row.extend(metrics.job_metrics);
+        self.progress.report_step(step, self.logs.metrics.append(step, row)?);
+        if let Some(sample) = metrics.sample {
+            self.logs.samples.append(step, sample)?;
+        }
+        Ok(())
+    }
+
+    fn stop_before_update(&mut self, step: usize, loss: f64) -> Result<()> {
+        let cause = format!("the gradient of step {step} is not finite (loss {loss})");
+        if self.step == 0 {
+            bail!("{cause}; check the models' weights for NaN and infinity");
+        }
+        self.start_checkpoint().and_then(|()| self.checkpoints.wait()).context(cause.clone())?;
+        let path = self.run_path.join(format!("step-{}", self.step));
+        bail!("{cause}, and was not applied; {} has the weights before it. Lower --lr", path.display())
+    }
+
+    fn stop_if_requested(&mut self, stop_request: &StopRequest) -> Result<()> {
+        let Some(signal) = stop_request.get_signal() else { return Ok(()) };
+        self.start_checkpoint()?;
+        self.checkpoints.wait()?;
+        bail!(Interrupted { signal, step: self.step })
+    }
+
+    fn start_checkpoint(&mut self) -> Result<()> {
+        self.logs.sync()?;
+        self.checkpoints.start_save(self.optimizer, self.step)?;
+        (self.last_save, self.step_start) = (Instant::now(), Instant::now());
+        Ok(())
+    }
+
+    fn evaluate(&mut self) -> Result<()> {
+        let Some(evaluation) = self.job.evaluate(self.step)? else { return Ok(()) };
+        if let Some(score) = evaluation.score {
+            let best_score = Manifest::read_complete(&self.run_path.join(BEST_NAME)).and_then(|best| best.score);
+            if best_score.is_none_or(|best_score| score > best_score) {
+                self.save_model(BEST_NAME, Some(score))?;
+            }
+        }
+        self.progress.report_evaluation(self.step, &evaluation.metrics);
+        self.logs.evaluations.append(self.step, evaluation.metrics)?;
+        self.step_start = Instant::now();
+        Ok(())
+    }
+
+    fn save_model(&self, name: &str, score: Option<f64>) -> Result<()> {
+        let target = self.run_path.join(name);
+        let result = StagingDirectory::create(&target).and_then(|staging| {
+            self.job.save_model(staging.path(), name == FINAL_NAME)?;
+            staging.publish(Manifest { score, ..Manifest::new(self.step) })
+        });
+        result.with_context(|| format!("cannot write {}", target.display()))
+    }
+}
