@@ -19,6 +19,8 @@ mod rope;
 mod rows;
 mod sampling;
 mod swiglu;
+#[cfg(test)]
+mod tests;
 mod vector;
 
 use anyhow::Result;

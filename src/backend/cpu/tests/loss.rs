@@ -1,0 +1,81 @@
+use super::*;
+
+fn compute_kl(first: &[f64], second: &[f64]) -> f64 {
+    first.iter().zip(second).map(|(first, second)| first * (first / second).ln()).sum()
+}
+
+/// Returns the columns of a `DivergenceRow`.
+fn compute_row(student: &[f64], teacher: &[f64], beta: f64, temperature: f64) -> [f64; 5] {
+    let [student, teacher] = [student, teacher]
+        .map(|logits| compute_softmax(&logits.iter().map(|logit| logit / temperature).collect::<Vec<_>>()));
+    let mixture: Vec<f64> = student.iter().zip(&teacher).map(|(q, p)| beta * p + (1.0 - beta) * q).collect();
+    let (forward_kl, reverse_kl) = (compute_kl(&teacher, &student), compute_kl(&student, &teacher));
+    let loss = match beta {
+        0.0 => forward_kl,
+        1.0 => reverse_kl,
+        _ => beta * compute_kl(&teacher, &mixture) + (1.0 - beta) * compute_kl(&student, &mixture),
+    };
+    let find_argmax = |values: &[f64]| values.iter().position(|value| values.iter().all(|other| other <= value));
+    let entropy = -student.iter().map(|q| q * q.ln()).sum::<f64>();
+    [loss, forward_kl, reverse_kl, entropy, f64::from(find_argmax(&student) == find_argmax(&teacher))]
+}
+
+#[test]
+fn divergence_matches_its_formula_and_finite_differences() -> Result<()> {
+    let (row_count, temperature, scale) = (6, 0.75, 0.5);
+    for (dtype, vocab_size, beta) in [(F32, 3, 0.0), (F32, 83, 0.25), (F32, 83, 1.0), (Bf16, 83, 0.25)] {
+        let fixture = Fixture::new(dtype);
+        let row_stride = usize::next_multiple_of(vocab_size, 8);
+        let remove_padding =
+            |rows: &[f64]| rows.chunks(row_stride).flat_map(|row| &row[..vocab_size]).copied().collect::<Vec<_>>();
+        let [(student, student_values), (teacher, teacher_values)] =
+            [(); 2].map(|()| fixture.create_random(dtype, row_count, row_stride));
+        let compute_rows = |student: &[f64]| {
+            let teacher_rows = teacher_values.chunks(row_stride).map(|row| &row[..vocab_size]);
+            let rows = student.chunks(vocab_size).zip(teacher_rows);
+            rows.map(|(student, teacher)| compute_row(student, teacher, beta.into(), temperature.into()))
+                .collect::<Vec<_>>()
+        };
+        let results = &fixture.allocate(F32, row_count, DivergenceRow::COLUMN_COUNT);
+        let [student_logits, teacher_logits] = &[&student, &teacher].map(|logits| logits.slice_columns(0..vocab_size));
+        let logits = remove_padding(&student_values);
+        for gradient_scale in [None, Some(scale)] {
+            assert_eq!(fixture.download(&student), student_values);
+            fixture.device.compute_divergence(&Divergence {
+                results,
+                student_logits,
+                teacher_logits,
+                beta,
+                temperature,
+                gradient_scale,
+            })?;
+            fixture.assert_matches(results, compute_rows(&logits).as_flattened());
+        }
+        let compute_losses = |logits: &[f64]| compute_rows(logits).iter().map(|row| row[0]).collect();
+        let expected = differentiate(&logits, &vec![scale.into(); row_count], compute_losses);
+        let tolerance = if dtype == Bf16 { BF16_TOLERANCE } else { F32_TOLERANCE };
+        assert_close(&remove_padding(&fixture.download(&student)), &expected, tolerance);
+    }
+    Ok(())
+}
+
+#[test]
+fn underflowing_mixture_gives_a_finite_loss_and_gradient() -> Result<()> {
+    let fixture = Fixture::new(F32);
+    let [student_logits, teacher_logits] = &[[0.0, -200.0, -1.0], [-1.0, -200.0, 0.0]]
+        .map(|logits| fixture.upload(F32, &[&logits[..], &[f32::NAN; 5]].concat(), 8).slice_columns(0..3));
+    let results = &fixture.allocate(F32, 1, DivergenceRow::COLUMN_COUNT);
+    let gradient_scale = Some(1.0);
+    fixture.device.compute_divergence(&Divergence {
+        results,
+        student_logits,
+        teacher_logits,
+        beta: 0.5,
+        temperature: 1.0,
+        gradient_scale,
+    })?;
+    assert!((fixture.download(results)[0] - 0.1109).abs() < 1e-4);
+    let gradient = fixture.download(student_logits);
+    assert!(gradient[0] > 0.0 && gradient[1] == 0.0 && (gradient[0] + gradient[2]).abs() < 1e-6, "{gradient:?}");
+    Ok(())
+}
