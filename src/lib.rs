@@ -1,6 +1,7 @@
 //! Trains small language models on hand-written CUDA kernels, with a CPU backend as the reference.
 
 pub mod backend;
+pub mod bench;
 pub mod cli;
 pub mod console;
 pub mod data;

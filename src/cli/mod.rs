@@ -1,6 +1,7 @@
 //! The command line: flags become plain settings here, and errors become exit statuses.
 
 pub mod arguments;
+mod bench;
 mod demo;
 mod doctor;
 mod export;
@@ -47,6 +48,8 @@ enum Command {
     Export(export::ExportArguments),
     /// Compares every CUDA kernel with its CPU reference
     Verify(verify::VerifyArguments),
+    /// Times training steps and kernels on random weights
+    Bench(bench::BenchArguments),
     /// Reports the GPUs, the driver and cuBLAS, and the fix for each problem
     Doctor,
 }
@@ -60,6 +63,7 @@ impl Command {
             Self::Render(arguments) => arguments.run(),
             Self::Export(arguments) => arguments.run(),
             Self::Verify(arguments) => arguments.run(),
+            Self::Bench(arguments) => arguments.run(),
             Self::Doctor => doctor::run(),
         }
     }

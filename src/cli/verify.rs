@@ -6,8 +6,8 @@ use anyhow::{Context, Result, ensure};
 use clap::Args;
 use serde_json::json;
 
-use super::arguments::{ComputeArguments, DTypeName};
-use crate::backend::{DType, DeviceChoice, DeviceSettings, open_device};
+use super::arguments::ComputeArguments;
+use super::arguments::DTypeName::{Bfloat16, Float32};
 use crate::formats::atomic::write_file;
 use crate::verify::{CaseReport, Purpose, create_cases};
 
@@ -32,30 +32,28 @@ impl VerifyArguments {
         let filter = self.filter.as_deref().unwrap_or_default();
         let cases = create_cases(if self.large { Purpose::LargeCheck } else { Purpose::Check }, filter);
         ensure!(!cases.is_empty(), "no case matches --filter {filter}");
-        ensure!(self.compute.device != "cpu", "verify compares a GPU with the CPU, so --device cannot be cpu");
-        let index = self.compute.device.strip_prefix("cuda:").map_or(Ok(0), str::parse)?;
+        let identifier = if self.compute.device == "auto" { "cuda" } else { &self.compute.device };
+        ensure!(
+            identifier.starts_with("cuda"),
+            "verify compares a GPU with the CPU, so --device cannot be {identifier}"
+        );
         let open_gpu = |dtype| {
             // Poisoning a large case's tensors would take as much host memory again.
-            let settings = DeviceSettings {
-                choice: DeviceChoice::Cuda(index),
-                dtype,
-                uses_graphs: !self.compute.no_graphs,
-                is_checked: !self.large,
-            };
-            open_device(settings).map(|(device, _)| device).context("verify needs a GPU to compare with the CPU")
+            let (device, checked) = (identifier.to_owned(), !self.large);
+            let arguments = ComputeArguments { device, dtype: Some(dtype), threads: None, checked, ..self.compute };
+            arguments.open_device().context("verify needs a GPU to compare with the CPU")
         };
-        let info = open_gpu(None)?.backend().get_info().clone();
-        let dtypes: &[DType] = match self.compute.dtype {
-            Some(DTypeName::Float32) => &[DType::F32],
-            Some(_) => &[DType::Bf16],
-            None if self.large => &[DType::Bf16],
-            None if info.supports_bf16 => &[DType::F32, DType::Bf16],
-            None => &[DType::F32],
+        let info = open_gpu(Float32)?.backend().get_info().clone();
+        let dtypes = match self.compute.dtype {
+            _ if self.large => vec![Bfloat16],
+            Some(dtype) => vec![dtype],
+            None if info.supports_bf16 => vec![Float32, Bfloat16],
+            None => vec![Float32],
         };
 
         let mut reports = Vec::new();
-        for &dtype in dtypes {
-            let device = open_gpu(Some(dtype))?;
+        for dtype in dtypes {
+            let device = open_gpu(dtype)?;
             for case in &cases {
                 print_report(reports.push_mut(case.verify(&device, self.compute.seed)?));
             }

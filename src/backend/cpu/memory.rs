@@ -154,15 +154,3 @@ impl Drop for Access<'_> {
 fn convert_in_parallel<T: Element, U: Element>(output: &mut [T], input: &[U]) {
     run_tasks(output.chunks_mut(TASK_SIZE).zip(input.chunks(TASK_SIZE)), |(output, input)| convert(output, input));
 }
-
-/// Returns the bytes that can be allocated without swapping, where the operating system reports them.
-pub fn get_available_byte_count() -> Option<usize> {
-    let read_field = |path: &str, prefix: &str| -> Option<usize> {
-        let text = std::fs::read_to_string(path).ok()?;
-        text.lines().find_map(|line| line.strip_prefix(prefix))?.split_whitespace().next()?.parse().ok()
-    };
-    let available = read_field("/proc/meminfo", "MemAvailable:")? * 1024;
-    // A container's limit is not in /proc/meminfo. Its page cache can be reclaimed, so only `anon` counts as used.
-    let limit = read_field("/sys/fs/cgroup/memory.max", "").unwrap_or(usize::MAX);
-    Some(available.min(limit.saturating_sub(read_field("/sys/fs/cgroup/memory.stat", "anon ").unwrap_or(0))))
-}

@@ -19,6 +19,7 @@ mod rope;
 mod rows;
 mod sampling;
 mod swiglu;
+mod system;
 #[cfg(test)]
 mod tests;
 mod vector;
@@ -26,6 +27,7 @@ mod vector;
 use anyhow::Result;
 
 use self::memory::HostMemory;
+pub use self::system::read_peak_resident_byte_count;
 use super::decode::{DecodeTokens, StoreKv};
 use super::operations::*;
 use super::{Backend, DeviceInfo, Download, Operations, Tensor};
@@ -37,7 +39,7 @@ pub struct CpuBackend {
 
 impl CpuBackend {
     pub fn new() -> Self {
-        let name = read_processor_name().unwrap_or_else(|| format!("{} CPU", std::env::consts::ARCH));
+        let name = system::read_processor_name().unwrap_or_else(|| format!("{} CPU", std::env::consts::ARCH));
         let info = DeviceInfo {
             identifier: "cpu".to_owned(),
             name,
@@ -55,19 +57,13 @@ impl Default for CpuBackend {
     }
 }
 
-fn read_processor_name() -> Option<String> {
-    let text = std::fs::read_to_string("/proc/cpuinfo").ok()?;
-    let (_, name) = text.lines().find(|line| line.starts_with("model name"))?.split_once(':')?;
-    Some(name.trim().to_owned())
-}
-
 impl Backend for CpuBackend {
     fn get_info(&self) -> &DeviceInfo {
         &self.info
     }
 
     fn get_free_byte_count(&self) -> Result<Option<usize>> {
-        Ok(memory::get_available_byte_count())
+        Ok(system::read_available_byte_count())
     }
 
     fn allocate(&self, byte_count: usize) -> Result<u64> {

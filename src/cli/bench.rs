@@ -1,0 +1,156 @@
+//! `retort bench`: timings of training steps and of kernels.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use clap::Args;
+use clap::builder::PossibleValuesParser;
+use serde_json::json;
+
+use super::arguments::{ComputeArguments, parse_count};
+use crate::bench::is_emulated;
+use crate::bench::kernels::{KernelReport, measure_kernels};
+use crate::bench::opd::{OpdReport, OperationReport, RunSettings, measure_workload};
+use crate::bench::workloads::{OPD_WORKLOAD_NAMES, OpdWorkload};
+use crate::formats::atomic::write_file;
+
+#[derive(Args)]
+pub struct BenchArguments {
+    /// What to time, on random weights
+    #[arg(value_name = "WORKLOAD", default_value = "opd", value_parser = PossibleValuesParser::new(OPD_WORKLOAD_NAMES.into_iter().chain(["kernels"])))]
+    workloads: Vec<String>,
+    /// Writes the results to this file, after each workload
+    #[arg(long, value_name = "FILE")]
+    json: Option<PathBuf>,
+    /// Timed steps [default: 10 on a GPU, else 3]
+    #[arg(long, value_name = "N", value_parser = parse_count)]
+    steps: Option<usize>,
+    /// Steps before the timed ones [default: 2 on a GPU, else 1]
+    #[arg(long, value_name = "N")]
+    warmup_steps: Option<u16>,
+    /// Adds one step that reports the time of each kind of operation
+    #[arg(long)]
+    profile: bool,
+    /// Times only the kernel cases whose name contains this text
+    #[arg(long, value_name = "TEXT")]
+    filter: Option<String>,
+    #[command(flatten)]
+    sizes: SizeOverrides,
+    #[command(flatten)]
+    compute: ComputeArguments,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Sizes that replace the workload's")]
+struct SizeOverrides {
+    /// Layers of both models
+    #[arg(long, value_name = "N", value_parser = parse_count)]
+    layers: Option<usize>,
+    /// The vocabulary size of both models
+    #[arg(long, value_name = "N", value_parser = parse_count)]
+    vocab_size: Option<usize>,
+    /// Sequences in a step
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
+    batch_size: Option<u16>,
+    /// Tokens in each prompt
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
+    prompt_length: Option<u16>,
+    /// Tokens sampled for each prompt
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
+    completion_length: Option<u16>,
+}
+
+impl SizeOverrides {
+    fn apply(&self, workload: &mut OpdWorkload) {
+        for (key, size) in [("num_hidden_layers", self.layers), ("vocab_size", self.vocab_size)] {
+            size.inspect(|&size| workload.set_size(key, size));
+        }
+        workload.batch_size = self.batch_size.map_or(workload.batch_size, usize::from);
+        workload.prompt_length = self.prompt_length.map_or(workload.prompt_length, usize::from);
+        workload.completion_length = self.completion_length.map_or(workload.completion_length, usize::from);
+    }
+}
+
+impl BenchArguments {
+    pub fn run(self) -> Result<()> {
+        let device = &self.compute.open_device()?;
+        let (info, dtype, is_emulated) = (device.backend().get_info(), device.dtype().get_name(), is_emulated(device));
+        let thread_count = rayon::current_num_threads();
+        let remark = match (is_emulated, info.is_gpu) {
+            (true, _) => ": not a GPU timing".to_owned(),
+            (false, true) => String::new(),
+            (false, false) => format!(", {thread_count} threads"),
+        };
+        println!("{} in {dtype}{remark}", info.name);
+        let is_gpu_timing = info.is_gpu && !is_emulated;
+        let settings = RunSettings {
+            warmup_step_count: self.warmup_steps.map_or(if is_gpu_timing { 2 } else { 1 }, usize::from),
+            step_count: self.steps.unwrap_or(if is_gpu_timing { 10 } else { 3 }),
+            is_profiled: self.profile,
+            seed: self.compute.seed,
+        };
+        let (mut workloads, mut kernels) = (Vec::new(), Vec::new());
+        for name in &self.workloads {
+            if let Some(mut workload) = OpdWorkload::find(name) {
+                self.sizes.apply(&mut workload);
+                let report = measure_workload(device, &workload, settings).with_context(|| format!("{name} failed"))?;
+                print_workload(workloads.push_mut(report));
+            } else {
+                kernels =
+                    measure_kernels(device, self.filter.as_deref().unwrap_or_default(), settings.seed, print_kernel)?;
+            }
+            if let Some(path) = &self.json {
+                let document = json!({
+                    "device": info.identifier,
+                    "device_name": info.name,
+                    "is_emulated": is_emulated,
+                    "dtype": dtype,
+                    "thread_count": thread_count,
+                    "workloads": workloads,
+                    "kernels": kernels,
+                });
+                write_file(path, format!("{document:#}\n"))?;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn format_bandwidth(gigabytes_per_second: f64, share: Option<f64>) -> String {
+    format!(
+        "{gigabytes_per_second:.1} GB/s{}",
+        share.map_or_default(|share| format!(" ({:.0}% of peak)", 100.0 * share))
+    )
+}
+
+fn print_workload(report: &OpdReport) {
+    let OpdWorkload { name, batch_size, prompt_length, completion_length, .. } = &report.workload;
+    println!("\n{name}: batch {batch_size}, {prompt_length} + {completion_length} tokens");
+    for (index, step) in report.steps.iter().enumerate() {
+        let remark = if index < report.warmup_step_count { " (warm-up)" } else { "" };
+        println!(
+            "  step {}: loss {}, gradient norm {}, {:.2} ms{remark}",
+            index + 1,
+            step.loss,
+            step.gradient_norm,
+            1e3 * step.seconds
+        );
+    }
+    println!("  median step  {:10.2} ms, {:.0} tokens/s", 1e3 * report.step_seconds, report.tokens_per_second);
+    println!("  rollout      {:10.2} ms", 1e3 * report.rollout_seconds);
+    println!("  training     {:10.2} ms", 1e3 * report.training_seconds);
+    let bandwidth = format_bandwidth(report.decode_bytes_per_second / 1e9, report.decode_bandwidth_share);
+    println!("  decode       {:10.2} us a token, {bandwidth}", report.decode_microseconds_per_token);
+    if let Some(byte_count) = report.peak_bytes {
+        println!("  peak memory  {:10.2} GB", byte_count as f64 / 1e9);
+    }
+    for OperationReport { operation, call_count, seconds } in &report.profile {
+        println!("    {operation:<26}{:10.3} ms in {call_count} calls", 1e3 * seconds);
+    }
+}
+
+fn print_kernel(report: &KernelReport) {
+    let bandwidth = report.gigabytes_per_second.map(|rate| format_bandwidth(rate, report.bandwidth_share));
+    let rate = bandwidth.or(report.teraflops_per_second.map(|rate| format!("{rate:.3} TFLOP/s"))).unwrap_or_default();
+    println!("{:<48} {:<26} {:10.1} us  {rate}", report.case, report.operation, report.microseconds);
+}

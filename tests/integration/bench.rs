@@ -1,0 +1,133 @@
+//! `retort bench`, `retort verify` without a GPU, and the PyTorch peer.
+
+use std::path::Path;
+use std::process::Command;
+use std::rc::Rc;
+
+use retort::backend::cpu::CpuBackend;
+use retort::backend::{DType, Device};
+use retort::bench::opd::{Role, RunSettings, generate_parameter, measure_workload};
+use retort::bench::workloads::OpdWorkload;
+use retort::model::config_file::parse_config;
+use retort::model::layout::ParameterLayout;
+use serde_json::{Value, json};
+
+use crate::fixtures::*;
+
+const SMALL_SIZES: &str = "--layers 1 --vocab-size 100 --batch-size 3 --prompt-length 5 --completion-length 4";
+
+fn create_peer_command(script: &str) -> Command {
+    let python =
+        std::env::var_os("RETORT_PYTHON").expect("RETORT_PYTHON must name a Python with torch and transformers");
+    let mut command = Command::new(python);
+    command
+        .arg("-B")
+        .arg(Path::new(env!("CARGO_MANIFEST_DIR")).join("benches/peers").join(script))
+        .env("HF_HUB_OFFLINE", "1");
+    command
+}
+
+#[test]
+fn bench_reports_the_same_losses_with_any_thread_count() {
+    let directory = tempfile::tempdir().unwrap();
+    let [serial, parallel] = [1, 3].map(|thread_count| {
+        let flags = format!("--device cpu --threads {thread_count} --steps 2 --profile --json report.json");
+        let (stdout, _) =
+            expect_success(&mut create_command(&directory, &format!("bench opd-smol {SMALL_SIZES} {flags}")));
+        let report = &read_json(&directory.path().join("report.json"))["workloads"][0];
+        assert_eq!(report["workload"]["teacher"]["num_hidden_layers"], 1);
+        assert_contains(
+            &stdout,
+            &["batch 3, 5 + 4 tokens", "decode_tokens", &format!("loss {}", report["steps"][2]["loss"])],
+        );
+        let steps = report["steps"].as_array().unwrap().iter();
+        steps.map(|step| [step["loss"].clone(), step["gradient_norm"].clone()]).collect::<Vec<_>>()
+    });
+    assert_eq!(serial, parallel);
+    assert_ne!(serial[0], serial[1]);
+}
+
+#[test]
+fn bench_kernels_reports_each_operation_of_the_matching_cases() {
+    let directory = tempfile::tempdir().unwrap();
+    expect_success(&mut create_command(
+        &directory,
+        "bench kernels --device cpu --filter swiglu/922 --json report.json",
+    ));
+    let report = read_json(&directory.path().join("report.json"));
+    let operations: Vec<_> = report["kernels"].as_array().unwrap().iter().map(|kernel| &kernel["operation"]).collect();
+    assert_eq!(operations, ["forward", "backward"]);
+    expect_failure(&mut create_command(&directory, "bench kernels --device cpu --filter absent"), &["--filter absent"]);
+}
+
+#[test]
+fn verify_fails_without_a_gpu_or_a_matching_case() {
+    let directory = tempfile::tempdir().unwrap();
+    expect_failure(&mut create_command(&directory, "verify --device cpu"), &["--device cannot be cpu"]);
+    expect_failure(&mut create_command(&directory, "verify --device cuda:999"), &["verify needs a GPU"]);
+    expect_failure(&mut create_command(&directory, "verify --filter absent"), &["--filter absent"]);
+}
+
+#[test]
+#[ignore = "needs PyTorch"]
+fn peer_gives_our_losses_on_the_same_weights_and_rollouts() {
+    let device = Device::new(Rc::new(CpuBackend::new()), DType::F32, false);
+    let settings = RunSettings { warmup_step_count: 0, step_count: 3, is_profiled: false, seed: 7 };
+    for name in ["opd", "opd-smol"] {
+        // At this learning rate, the later steps also show whether the updates agree.
+        let mut workload = OpdWorkload {
+            batch_size: 2,
+            prompt_length: 9,
+            completion_length: 6,
+            learning_rate: 1e-3,
+            ..OpdWorkload::find(name).unwrap()
+        };
+        workload.set_size("num_hidden_layers", 1);
+        workload.set_size("vocab_size", 200);
+        let report = measure_workload(&device, &workload, settings).unwrap();
+
+        let directory = tempfile::tempdir().unwrap();
+        for (name, role, config) in
+            [("student", Role::Student, &workload.student), ("teacher", Role::Teacher, &workload.teacher)]
+        {
+            let parameters = ParameterLayout::new(&parse_config(config).unwrap()).parameters.into_iter();
+            let tensors = parameters.map(|parameter| {
+                let values = generate_parameter(settings.seed, role, &parameter);
+                NamedTensor { name: parameter.name, shape: parameter.shape, values }
+            });
+            write_safetensors(&directory.path().join(name).join("model.safetensors"), &tensors.collect::<Vec<_>>());
+            write_json(&directory.path().join(name).join("config.json"), &json!(config));
+        }
+        write_json(&directory.path().join("workload.json"), &json!(workload));
+        write_json(
+            &directory.path().join("token_ids.json"),
+            &report.steps.iter().map(|step| json!(step.token_ids)).collect(),
+        );
+        let (stdout, _) = expect_success(create_peer_command("eager_opd.py").arg(directory.path()));
+
+        let peer_steps: Vec<Value> = serde_json::from_str(&stdout).unwrap();
+        assert_eq!(peer_steps.len(), settings.step_count);
+        for (step, peer_step) in report.steps.iter().zip(&peer_steps) {
+            for (key, value) in [("loss", step.loss), ("gradient_norm", step.gradient_norm)] {
+                let expected = peer_step[key].as_f64().unwrap();
+                assert!((value / expected - 1.0).abs() < 1e-3, "{name} {key}: expected {expected}, got {value}");
+            }
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs PyTorch"]
+fn compare_script_runs_both_sides() {
+    let directory = tempfile::tempdir().unwrap();
+    let arguments = format!("opd {SMALL_SIZES} --device cpu --steps 1 --json report.json");
+    let mut command = create_peer_command("compare.py");
+    expect_success(
+        command.current_dir(&directory).arg(env!("CARGO_BIN_EXE_retort")).args(arguments.split_whitespace()),
+    );
+    let report = read_json(&directory.path().join("report.json"));
+    assert!(report["ratio"].is_f64());
+    for side in ["retort", "eager"] {
+        assert_eq!(report[side]["steps"].as_array().unwrap().len(), 2, "{side}");
+    }
+}
