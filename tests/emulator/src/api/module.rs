@@ -84,7 +84,7 @@ extern "C" fn cuFuncSetAttribute(function: Handle, attribute: u32, value: u32) -
                 ensure!(
                     value.saturating_add(static_bytes) <= limit,
                     InvalidValue,
-                    "kernel {}: {value} dynamic and {static_bytes} static bytes of shared memory exceed the limit of {limit}",
+                    "kernel {}: {value} dynamic + {static_bytes} static shared bytes exceed the limit of {limit}",
                     function.name
                 );
                 function.max_dynamic_shared_bytes = Some(value);

@@ -1,7 +1,9 @@
 //! Translates the 32 addresses of a memory instruction to host pointers, with every check and counter on the way.
 
+use std::hint::select_unpredictable;
+
 use super::block::Block;
-use super::registers::{LANE_COUNT, Lanes, Mask, Row, build_lanes, build_mask, is_active, iterate_lanes};
+use super::registers::{Aligned, LANE_COUNT, Lanes, Mask, Row, build_lanes, build_mask, is_active, iterate_lanes};
 use super::shared::{AccessKind, SHARED_START};
 use super::warp::Warp;
 use crate::device::DEVICE;
@@ -116,10 +118,10 @@ impl<'a> Block<'a> {
         access: &Access,
         mask: Mask,
         new_bytes: &[u8],
-    ) -> Result<Lanes<*mut u8>> {
-        let addresses = warp.read_addresses(access.address);
+    ) -> Result<&Lanes<*mut u8>> {
+        let addresses = &Aligned(warp.read_addresses(access.address)).0;
         let byte_count = access.byte_count as u64;
-        let mut pointers = [self.shared_memory.bytes.as_mut_ptr(); LANE_COUNT];
+        self.pointers.0 = [self.shared_memory.bytes.as_mut_ptr(); LANE_COUNT];
         let mut remaining = mask;
         // One iteration for each region, and nearly always there is only one.
         while remaining != 0 {
@@ -133,28 +135,30 @@ impl<'a> Block<'a> {
             remaining &= !mask;
 
             let lane_stride = if region.space == Space::Local { region.byte_count as usize } else { 0 };
-            pointers = build_lanes(|lane| {
+            self.pointers.0 = build_lanes(|lane| {
                 let pointer = region.pointer.wrapping_add((offsets[lane] as usize).wrapping_add(lane * lane_stride));
-                if is_active(mask, lane) { pointer } else { pointers[lane] }
+                select_unpredictable(is_active(mask, lane), pointer, self.pointers.0[lane])
             });
             if region.space == Space::Shared {
-                let offsets = build_lanes(|lane| if is_active(mask, lane) { addresses[lane] as u32 } else { 0 });
-                self.shared_memory.record_access(&offsets, access.byte_count, access.kind, warp.index, new_bytes)?;
+                let offsets =
+                    Aligned(build_lanes(|lane| if is_active(mask, lane) { addresses[lane] as u32 } else { 0 }));
+                self.shared_memory.record_access(&offsets.0, access.byte_count, access.kind, warp.index, new_bytes)?;
             } else if let Some(allocation) = region.allocation {
                 if self.launch.is_dependent {
-                    self.check_dependency(access, &addresses, mask, warp.early_mask)?;
+                    self.check_dependency(access, addresses, mask, warp.early_mask)?;
                 }
                 if access.kind != AccessKind::Read {
-                    self.log_writes(&addresses, byte_count, mask);
+                    self.log_writes(addresses, byte_count, mask);
                 }
                 if DEVICE.report_path.is_some() {
-                    self.count_traffic(access, &addresses, mask, allocation);
+                    self.count_traffic(access, addresses, mask, allocation);
                 }
             }
         }
-        Ok(pointers)
+        Ok(&self.pointers.0)
     }
 
+    #[inline(never)]
     fn check_dependency(&self, access: &Access, addresses: &Lanes<u64>, mask: Mask, early_mask: Mask) -> Result {
         if access.kind != AccessKind::Read {
             ensure!(mask & early_mask == 0, LaunchFailed, "store before griddepcontrol.wait in a dependent launch");
@@ -177,6 +181,7 @@ impl<'a> Block<'a> {
         Ok(())
     }
 
+    #[inline(never)]
     fn log_writes(&mut self, addresses: &Lanes<u64>, byte_count: u64, mask: Mask) {
         let Some(writes) = &mut self.dependency_log.writes else { return };
         for address in iterate_lanes(mask).map(|lane| addresses[lane]) {
@@ -188,6 +193,7 @@ impl<'a> Block<'a> {
     }
 
     /// Lanes with the same address count once, because a GPU serves them with one request.
+    #[inline(never)]
     fn count_traffic(&mut self, access: &Access, addresses: &Lanes<u64>, mask: Mask, allocation: &Allocation) {
         let first_address = addresses[mask.trailing_zeros() as usize];
         let mut sorted = build_lanes(|lane| if is_active(mask, lane) { addresses[lane] } else { first_address });

@@ -2,7 +2,7 @@
 
 use super::dependency::{AddressSet, DependencyLog};
 use super::launch::{Launch, shuffle};
-use super::registers::{FULL_MASK, LANE_COUNT, Row, build_lanes, build_mask};
+use super::registers::{Aligned, FULL_MASK, LANE_COUNT, Lanes, Row, build_lanes, build_mask};
 use super::shared::SharedMemory;
 use super::warp::{Action, Warp};
 use crate::error::{Result, error};
@@ -41,6 +41,8 @@ pub struct Block<'a> {
     pub shared_memory: SharedMemory,
     pub counters: KernelCounters,
     pub dependency_log: DependencyLog,
+    /// The result of `translate`, which would be slow to return by value.
+    pub pointers: Aligned<Lanes<*mut u8>>,
 }
 
 /// The coordinates of element `index` of `shape`, with x varying fastest.

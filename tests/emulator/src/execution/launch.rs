@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::thread;
+use std::{ptr, thread};
 
 use super::block::Block;
 use super::dependency::{AddressSet, DependencyLog};
+use super::registers::Aligned;
 use super::shared::SharedMemory;
 use crate::device::{DEVICE, MAX_BLOCK_SHAPE, MAX_GRID_SHAPE, MAX_THREADS_PER_BLOCK};
 use crate::error::{Result, ensure};
@@ -82,6 +83,7 @@ impl Launch {
                 ),
                 counters: KernelCounters::default(),
                 dependency_log: DependencyLog::new(has_dependent),
+                pointers: Aligned([ptr::null_mut(); _]),
             };
             let mut warps = block.create_warps();
             while block.counters.instruction_count < instruction_limit

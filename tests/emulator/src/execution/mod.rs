@@ -13,7 +13,8 @@ pub use block::{Block, SPECIAL_REGISTERS};
 pub use dependency::AddressSet;
 pub use launch::Launch;
 pub use registers::{
-    FULL_MASK, LANE_COUNT, Lanes, Mask, Registers, Row, Value, build_lanes, build_mask, is_active, iterate_lanes,
+    Aligned, FULL_MASK, LANE_COUNT, Lanes, Mask, Registers, Row, Value, build_lanes, build_mask, is_active,
+    iterate_lanes,
 };
 pub use shared::{AccessKind, SHARED_START};
 pub use warp::{Action, Instruction, PendingCopy, Warp};

@@ -1,5 +1,6 @@
 //! The register file of a warp. Each loop here has 32 iterations and no branch, so that it vectorizes.
 
+use std::hint::select_unpredictable;
 use std::mem::MaybeUninit;
 
 pub const LANE_COUNT: usize = 32;
@@ -76,17 +77,18 @@ implement_value!(f32: |bits| f32::from_bits(bits as u32), |value| value.to_bits(
 implement_value!(f64: |bits| f64::from_bits(bits), |value| value.to_bits());
 implement_value!(bool: |bits| bits & 1 != 0, |value| value.into());
 
+/// Keeps vector loads and stores within cache lines.
 #[derive(Clone)]
 #[repr(align(64))]
-struct AlignedRow(Lanes<u32>);
+pub struct Aligned<T>(pub T);
 
 pub struct Registers {
-    rows: Box<[AlignedRow]>,
+    rows: Box<[Aligned<Lanes<u32>>]>,
 }
 
 impl Registers {
     pub fn new(row_count: usize) -> Self {
-        Self { rows: vec![AlignedRow([u32::MAX; LANE_COUNT]); row_count].into() }
+        Self { rows: vec![Aligned([u32::MAX; LANE_COUNT]); row_count].into() }
     }
 
     #[inline(always)]
@@ -120,15 +122,7 @@ impl Registers {
         if mask == FULL_MASK {
             *row = values;
         } else {
-            blend_row(row, mask, &values);
+            *row = build_lanes(|lane| select_unpredictable(is_active(mask, lane), values[lane], row[lane]));
         }
-    }
-}
-
-#[inline(never)]
-fn blend_row(row: &mut Lanes<u32>, mask: Mask, values: &Lanes<u32>) {
-    for lane in 0..LANE_COUNT {
-        let selector = ((mask >> lane) & 1).wrapping_neg();
-        row[lane] = (values[lane] & selector) | (row[lane] & !selector);
     }
 }

@@ -1,7 +1,7 @@
 //! Shared memory and its race detector. Each byte has a state byte, cleared at every barrier, that holds the kinds of
 //! access so far and the warp that made them.
 
-use super::registers::{LANE_COUNT, Lanes, build_lanes};
+use super::registers::{Aligned, LANE_COUNT, Lanes, build_lanes};
 use crate::error::{Result, bail};
 use crate::memory::POISON;
 
@@ -72,8 +72,8 @@ impl SharedMemory {
 
         let (chunks, _) = self.states.as_chunks_mut::<SIZE>();
         chunks[0] = [0; SIZE];
-        let old_states = build_lanes(|lane| chunks[offsets[lane] as usize / SIZE]);
-        let mut new_states = old_states;
+        let old_states = &Aligned(build_lanes(|lane| chunks[offsets[lane] as usize / SIZE])).0;
+        let new_states = &mut Aligned(*old_states).0;
         let mut has_conflict = false;
         for state in new_states.as_flattened_mut() {
             has_conflict |= is_conflict(*state);

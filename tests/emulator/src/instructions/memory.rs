@@ -1,11 +1,14 @@
 //! Loads, stores, atomics and prefetches.
 
+use std::hint::black_box;
 use std::sync::Mutex;
 use std::{array, slice};
 
-use super::{build_effect, reject_instruction};
-use crate::error::{Result, ensure};
-use crate::execution::{Access, AccessKind, Action, LANE_COUNT, Row, Space, Value, build_lanes, iterate_lanes};
+use super::{build_effect, dispatch_integer, reject_instruction};
+use crate::error::{Result, bail, ensure};
+use crate::execution::{
+    Access, AccessKind, Action, Aligned, LANE_COUNT, Row, Space, Value, build_lanes, iterate_lanes,
+};
 use crate::ptx::{Decoder, Operand, Type};
 
 /// Cache hints and memory orders, none of which changes what the emulator does.
@@ -24,7 +27,9 @@ fn build_transfer<T: Value, const COUNT: usize>(access: Access, rows: &[Row]) ->
         return build_effect(move |warp, block, mask| {
             let pointers = block.translate(warp, &access, mask, &[])?;
             // SAFETY: `translate` returns pointers that are valid for COUNT elements.
-            let values = build_lanes(|lane| unsafe { pointers[lane].cast::<[T; COUNT]>().read_unaligned() });
+            let values = Aligned(build_lanes(|lane| unsafe { pointers[lane].cast::<[T; COUNT]>().read_unaligned() }));
+            // Hiding where the values came from makes LLVM transpose them with vector shuffles.
+            let values = &black_box(&values).0;
             for index in 0..COUNT {
                 warp.registers.write(rows[index], mask, build_lanes(|lane| values[lane][index]));
             }
@@ -49,9 +54,7 @@ fn build_transfer<T: Value, const COUNT: usize>(access: Access, rows: &[Row]) ->
 fn build_parameter_load(offset: usize, rows: Vec<Row>) -> Result<Action> {
     build_effect(move |warp, block, mask| {
         let bytes = block.launch.parameters.get(offset..offset + 4 * rows.len());
-        let Some(bytes) = bytes else {
-            crate::error::bail!(IllegalAddress, "offset {offset} is outside the parameters")
-        };
+        let Some(bytes) = bytes else { bail!(IllegalAddress, "offset {offset} is outside the parameters") };
         for (&row, &word) in rows.iter().zip(bytes.as_chunks().0) {
             warp.registers.write(row, mask, [u32::from_le_bytes(word); LANE_COUNT]);
         }
@@ -152,7 +155,7 @@ pub fn decode_atomic(decoder: &mut Decoder) -> Result<Action> {
     decoder.ignore_modifiers(is_qualifier);
     let operation = decoder.require_any(&["add", "min", "max", "and", "or", "xor", "exch", "cas", "inc"])?;
     ensure!(!matches!(value_type, Type::Float(_)), InvalidPtx, "float atomics make results depend on the block order");
-    super::dispatch_integer!(value_type, T => build_atomic::<T>(decoder, space, match operation {
+    dispatch_integer!(value_type, T => build_atomic::<T>(decoder, space, match operation {
         "add" => |old, value, _| old.wrapping_add(value),
         "min" => |old, value, _| old.min(value),
         "max" => |old, value, _| old.max(value),

@@ -70,7 +70,10 @@ pub fn decode_matrix_multiply(decoder: &mut Decoder) -> Result<Action> {
         members: None,
         effect: Box::new(move |warp, block, _| {
             let registers = &mut warp.registers;
-            let mut sums = addends.map(|row| registers.read::<f32>(row));
+            let mut sums = [[0.0; LANE_COUNT]; 4];
+            for index in 0..4 {
+                sums[index] = registers.read(addends[index]);
+            }
             for depth_half in 0..2 {
                 let left = [&registers.read(left[2 * depth_half]), &registers.read(left[2 * depth_half + 1])];
                 let right = &registers.read(right[depth_half]);

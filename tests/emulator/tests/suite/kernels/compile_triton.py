@@ -3,9 +3,6 @@
 Triton's output is correct on real GPUs, so it checks the emulator's fragment layouts independently of our kernels.
 """
 
-# Triton has no type information, and a kernel's annotations are directives to its compiler.
-# mypy: disable-error-code="import-untyped, import-not-found, untyped-decorator, valid-type"
-
 import json
 import sys
 
@@ -33,14 +30,9 @@ def multiply_matrices(
     sums = tl.zeros((TILE_SIZE, TILE_SIZE), tl.float32)
     for start in range(0, DEPTH, TILE_SIZE):
         inner = start + tl.arange(0, TILE_SIZE)
-        if IS_LEFT_TRANSPOSED:
-            left_offsets = inner[None, :] * row_count + rows
-        else:
-            left_offsets = rows * DEPTH + inner[None, :]
-        if IS_RIGHT_TRANSPOSED:
-            right_offsets = columns * DEPTH + inner[:, None]
-        else:
-            right_offsets = inner[:, None] * COLUMN_COUNT + columns
+        left_offsets = inner[None, :] * row_count + rows if IS_LEFT_TRANSPOSED else rows * DEPTH + inner[None, :]
+        right_rows = inner[:, None]
+        right_offsets = columns * DEPTH + right_rows if IS_RIGHT_TRANSPOSED else right_rows * COLUMN_COUNT + columns
         left_tile = tl.load(left + left_offsets, mask=rows < row_count, other=0.0)
         sums = tl.dot(left_tile, tl.load(right + right_offsets), sums)
     tl.store(output + rows * COLUMN_COUNT + columns, sums, mask=rows < row_count)
