@@ -1,12 +1,21 @@
 //! The CUDA backend: each file beside this one launches the kernels of the `kernels/` file of its name.
 
+mod activation;
+mod attention;
 mod blas;
 mod context;
 mod decode;
 mod decode_projection;
+mod grouped_gemm;
+mod jsd;
 mod launch;
 pub mod modules;
+mod moe;
+mod norm;
 mod operations;
+mod optimizer;
+mod rope;
+mod rows;
 mod transfer;
 
 use std::rc::Rc;

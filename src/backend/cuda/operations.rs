@@ -3,7 +3,7 @@
 use anyhow::Result;
 use cudarc::driver::result;
 
-use super::CudaBackend;
+use super::{CudaBackend, activation, attention, grouped_gemm, jsd, moe, norm, optimizer, rope, rows};
 use crate::backend::Operations;
 use crate::backend::decode::{DecodeTokens, StoreKv};
 use crate::backend::operations::*;
@@ -18,88 +18,88 @@ impl Operations for CudaBackend {
         self.blas.multiply(arguments)
     }
 
-    fn gather_rows(&self, _arguments: &GatherRows) -> Result<()> {
-        anyhow::bail!("no kernel")
+    fn gather_rows(&self, arguments: &GatherRows) -> Result<()> {
+        rows::gather(self, arguments)
     }
 
-    fn scatter_add_rows(&self, _arguments: &ScatterAddRows) -> Result<()> {
-        anyhow::bail!("no kernel")
+    fn scatter_add_rows(&self, arguments: &ScatterAddRows) -> Result<()> {
+        rows::scatter_add(self, arguments)
     }
 
-    fn add_bias(&self, _arguments: &AddBias) -> Result<()> {
-        anyhow::bail!("no kernel")
+    fn add_bias(&self, arguments: &AddBias) -> Result<()> {
+        rows::add_bias(self, arguments)
     }
 
-    fn accumulate_bias_gradient(&self, _arguments: &BiasGradient) -> Result<()> {
-        anyhow::bail!("no kernel")
+    fn accumulate_bias_gradient(&self, arguments: &BiasGradient) -> Result<()> {
+        rows::accumulate_bias_gradient(self, arguments)
     }
 
-    fn apply_rms_norm(&self, _arguments: &RmsNorm) -> Result<()> {
-        anyhow::bail!("no kernel")
+    fn apply_rms_norm(&self, arguments: &RmsNorm) -> Result<()> {
+        norm::apply(self, arguments)
     }
 
-    fn backpropagate_rms_norm(&self, _arguments: &RmsNormGradient) -> Result<()> {
-        anyhow::bail!("no kernel")
+    fn backpropagate_rms_norm(&self, arguments: &RmsNormGradient) -> Result<()> {
+        norm::backpropagate(self, arguments)
     }
 
-    fn apply_rope(&self, _arguments: &Rope) -> Result<()> {
-        anyhow::bail!("no kernel")
+    fn apply_rope(&self, arguments: &Rope) -> Result<()> {
+        rope::apply(self, arguments)
     }
 
-    fn backpropagate_rope(&self, _arguments: &RopeGradient) -> Result<()> {
-        anyhow::bail!("no kernel")
+    fn backpropagate_rope(&self, arguments: &RopeGradient) -> Result<()> {
+        rope::backpropagate(self, arguments)
     }
 
-    fn apply_attention(&self, _arguments: &Attention) -> Result<()> {
-        anyhow::bail!("no kernel")
+    fn apply_attention(&self, arguments: &Attention) -> Result<()> {
+        attention::apply(self, arguments)
     }
 
-    fn backpropagate_attention(&self, _arguments: &AttentionGradient) -> Result<()> {
-        anyhow::bail!("no kernel")
+    fn backpropagate_attention(&self, arguments: &AttentionGradient) -> Result<()> {
+        attention::backpropagate(self, arguments)
     }
 
-    fn apply_swiglu(&self, _arguments: &Swiglu) -> Result<()> {
-        anyhow::bail!("no kernel")
+    fn apply_swiglu(&self, arguments: &Swiglu) -> Result<()> {
+        activation::apply(self, arguments)
     }
 
-    fn backpropagate_swiglu(&self, _arguments: &SwigluGradient) -> Result<()> {
-        anyhow::bail!("no kernel")
+    fn backpropagate_swiglu(&self, arguments: &SwigluGradient) -> Result<()> {
+        activation::backpropagate(self, arguments)
     }
 
-    fn route_tokens(&self, _arguments: &RouteTokens) -> Result<()> {
-        anyhow::bail!("no kernel")
+    fn route_tokens(&self, arguments: &RouteTokens) -> Result<()> {
+        moe::route_tokens(self, arguments)
     }
 
-    fn dispatch_tokens(&self, _arguments: &DispatchTokens) -> Result<()> {
-        anyhow::bail!("no kernel")
+    fn dispatch_tokens(&self, arguments: &DispatchTokens) -> Result<()> {
+        moe::dispatch_tokens(self, arguments)
     }
 
-    fn combine_experts(&self, _arguments: &CombineExperts) -> Result<()> {
-        anyhow::bail!("no kernel")
+    fn combine_experts(&self, arguments: &CombineExperts) -> Result<()> {
+        moe::combine_experts(self, arguments)
     }
 
-    fn multiply_grouped(&self, _arguments: &GroupedMatmul) -> Result<()> {
-        anyhow::bail!("no kernel")
+    fn multiply_grouped(&self, arguments: &GroupedMatmul) -> Result<()> {
+        grouped_gemm::multiply(self, arguments)
     }
 
-    fn compute_router_loss(&self, _arguments: &RouterLoss) -> Result<()> {
-        anyhow::bail!("no kernel")
+    fn compute_router_loss(&self, arguments: &RouterLoss) -> Result<()> {
+        moe::compute_router_loss(self, arguments)
     }
 
-    fn backpropagate_router(&self, _arguments: &RouterGradient) -> Result<()> {
-        anyhow::bail!("no kernel")
+    fn backpropagate_router(&self, arguments: &RouterGradient) -> Result<()> {
+        moe::backpropagate_router(self, arguments)
     }
 
-    fn compute_divergence(&self, _arguments: &Divergence) -> Result<()> {
-        anyhow::bail!("no kernel")
+    fn compute_divergence(&self, arguments: &Divergence) -> Result<()> {
+        jsd::compute_divergence(self, arguments)
     }
 
-    fn compute_squared_norm(&self, _arguments: &SquaredNorm) -> Result<()> {
-        anyhow::bail!("no kernel")
+    fn compute_squared_norm(&self, arguments: &SquaredNorm) -> Result<()> {
+        optimizer::compute_squared_norm(self, arguments)
     }
 
-    fn update_parameters(&self, _arguments: &UpdateParameters) -> Result<()> {
-        anyhow::bail!("no kernel")
+    fn update_parameters(&self, arguments: &UpdateParameters) -> Result<()> {
+        optimizer::update_parameters(self, arguments)
     }
 
     fn store_kv(&self, arguments: &StoreKv) -> Result<()> {

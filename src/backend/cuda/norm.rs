@@ -1,0 +1,103 @@
+//! RMSNorm with the residual connection, and its gradient.
+
+use anyhow::{Result, ensure};
+
+use super::launch::{Grid, define_params};
+use super::rows::{WARP_SIZE, accumulate_partial_sums, count_row_packets, get_partial_sums};
+use super::{CudaBackend, get_optional_address, get_suffix};
+use crate::backend::Tensor;
+use crate::backend::operations::{RmsNorm, RmsNormGradient};
+
+/// Mirrors `NormTiles`.
+struct NormTiles;
+
+impl NormTiles {
+    const MAX_THREAD_COUNT: usize = 512;
+    const QUAD_COUNT: usize = 4;
+    /// Blocks of short rows are filled up to these sizes. The backward pass writes a partial sum for each block.
+    const FORWARD_THREAD_COUNT: usize = 128;
+    const BACKWARD_THREAD_COUNT: usize = 256;
+}
+
+define_params! {
+    struct NormParams: 56 {
+        output: u64,
+        sum: u64,
+        branch: u64,
+        residual: u64,
+        weight: u64,
+        row_count: i32,
+        hidden_size: i32,
+        row_thread_count: i32,
+        epsilon: f32,
+    }
+}
+
+define_params! {
+    struct NormGradientParams: 56 {
+        residual_gradient: u64,
+        gradient: u64,
+        partial_sums: u64,
+        input: u64,
+        weight: u64,
+        row_count: i32,
+        hidden_size: i32,
+        row_thread_count: i32,
+        epsilon: f32,
+    }
+}
+
+/// Returns the threads of a row of the float32 `input`, and the rows of a block of about `thread_count` threads.
+fn get_block_shape(input: &Tensor, thread_count: usize) -> Result<(usize, usize)> {
+    let row_thread_count = count_row_packets(input)?.div_ceil(NormTiles::QUAD_COUNT).next_multiple_of(WARP_SIZE);
+    ensure!(
+        row_thread_count <= NormTiles::MAX_THREAD_COUNT,
+        "hidden_size is {}, and the CUDA kernels support at most {}: use --device cpu",
+        input.column_count(),
+        4 * NormTiles::QUAD_COUNT * NormTiles::MAX_THREAD_COUNT
+    );
+    Ok((row_thread_count, (thread_count / row_thread_count).max(1)))
+}
+
+pub fn apply(backend: &CudaBackend, arguments: &RmsNorm) -> Result<()> {
+    let &RmsNorm { output, sum_and_branch, residual, weight, epsilon } = arguments;
+    let (row_thread_count, block_row_count) = get_block_shape(residual, NormTiles::FORWARD_THREAD_COUNT)?;
+    let (sum, branch) = sum_and_branch.unzip();
+    let params = NormParams {
+        output: output.address(),
+        sum: get_optional_address(sum),
+        branch: get_optional_address(branch),
+        residual: residual.address(),
+        weight: weight.address(),
+        row_count: output.row_count().try_into()?,
+        hidden_size: output.column_count().try_into()?,
+        row_thread_count: row_thread_count.try_into()?,
+        epsilon,
+    };
+    let grid = Grid::new([output.row_count().div_ceil(block_row_count), 1, 1], block_row_count * row_thread_count);
+    backend.launcher.launch("norm", &format!("apply_rms_norm_{}", get_suffix(weight)), grid, &params)
+}
+
+pub fn backpropagate(backend: &CudaBackend, arguments: &RmsNormGradient) -> Result<()> {
+    let &RmsNormGradient { residual_gradient, gradient, weight_gradient, input, weight, epsilon } = arguments;
+    let (row_thread_count, block_row_count) = get_block_shape(input, NormTiles::BACKWARD_THREAD_COUNT)?;
+    let thread_count = block_row_count * row_thread_count;
+    // The registers of a multiprocessor hold `MAX_THREAD_COUNT` threads of this kernel.
+    let resident_count = NormTiles::MAX_THREAD_COUNT / thread_count * backend.limits.multiprocessor_count;
+    let block_count = input.row_count().div_ceil(block_row_count).min(resident_count);
+    let params = NormGradientParams {
+        residual_gradient: residual_gradient.address(),
+        gradient: gradient.address(),
+        partial_sums: get_partial_sums(backend, weight_gradient, block_count)?,
+        input: input.address(),
+        weight: weight.address(),
+        row_count: input.row_count().try_into()?,
+        hidden_size: input.column_count().try_into()?,
+        row_thread_count: row_thread_count.try_into()?,
+        epsilon,
+    };
+    let grid = Grid::new([block_count, 1, 1], thread_count);
+    let grid = grid.with_shared_bytes(block_row_count * weight_gradient.byte_count());
+    backend.launcher.launch("norm", &format!("backpropagate_rms_norm_{}", get_suffix(weight)), grid, &params)?;
+    accumulate_partial_sums(backend, weight_gradient, block_count)
+}
