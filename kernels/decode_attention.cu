@@ -188,16 +188,17 @@ __device__ inline void run_attention(const DecodeAttentionParams& params) {
     const int first_head = kv_head * group_size + group_offset,
               head_count = min(kBlockHeadCount, group_size - group_offset);
     const int64_t cache_offset = (int64_t{row} * params.kv_head_count + kv_head) * params.capacity * kHeadDim;
-    T *keys = static_cast<T*>(params.keys) + cache_offset, *values = static_cast<T*>(params.values) + cache_offset;
 
     prefetch_to_l2(params.prefetch);
     // A finished row has no cache to read or to append to. It attends to its own token, so its numbers stay finite.
     const bool is_finished = params.rows[row].is_finished();
     const int position = is_finished ? 0 : params.rows[row].position;
-    int first_key = (warp * gridDim.z + split) * kTileKeyCount;
+    const int first_key = (warp * gridDim.z + split) * kTileKeyCount;
+    int remaining_count = position - first_key;  // cached keys from the start of the warp's tile
     KvTile<T, kHeadDim> tile;
     auto load_tile = [&] {
-        tile.load(keys + int64_t{first_key} * kHeadDim, values + int64_t{first_key} * kHeadDim, position - first_key);
+        const int64_t offset = cache_offset + int64_t{position - remaining_count} * kHeadDim;
+        tile.load(static_cast<T*>(params.keys) + offset, static_cast<T*>(params.values) + offset, remaining_count);
     };
     load_tile();
     // The last two warps take the key and the value, and a query after that if the group is so large.
@@ -248,7 +249,8 @@ __device__ inline void run_attention(const DecodeAttentionParams& params) {
                     high = value.y * rotation.x + value.x * rotation.y;
             vectors[vector][channel] = low, vectors[vector][channel + kHalfDim] = high;
             if (!is_query && is_used && group_offset == 0 && !is_finished) {
-                T* target = (is_value ? values : keys) + int64_t{position} * kHeadDim + channel;
+                T* target = static_cast<T*>(is_value ? params.values : params.keys) + cache_offset +
+                            int64_t{position} * kHeadDim + channel;
                 target[0] = low, target[kHalfDim] = high;
             }
         }
@@ -260,12 +262,12 @@ __device__ inline void run_attention(const DecodeAttentionParams& params) {
     const int lane_head = lane / 4;
     float maximum = kMaskedScore, weight_sum = 0;
     OutputFragments<kHeadDim> outputs = {};
-    while (first_key < position) {
+    while (remaining_count > 0) {
         float scores[4], new_maximum = maximum;
         tile.compute_scores(scores, vectors[min(lane_head, head_count - 1)]);
 #pragma unroll
         for (int slot = 0; slot < 4; ++slot) {
-            scores[slot] = first_key + get_key_index(slot) < position ? scores[slot] * score_scale : kMaskedScore;
+            scores[slot] = get_key_index(slot) < remaining_count ? scores[slot] * score_scale : kMaskedScore;
             new_maximum = fmaxf(new_maximum, scores[slot]);
         }
         new_maximum = reduce_lanes<4>(new_maximum, Maximum{});
@@ -277,8 +279,8 @@ __device__ inline void run_attention(const DecodeAttentionParams& params) {
             for (auto& channel : chunk) channel[0] *= corrections.x, channel[1] *= corrections.y;
         }
         tile.accumulate(outputs, scores);
-        first_key += kDecodeWarpCount * gridDim.z * kTileKeyCount;
-        if (first_key < position) load_tile();
+        remaining_count -= kDecodeWarpCount * gridDim.z * kTileKeyCount;
+        load_tile();  // reads nothing past the end
     }
     weight_sum = reduce_lanes<4>(weight_sum, Sum{});
     if (lane % 4 == 0) warp_statistics[warp][lane_head] = {maximum, weight_sum};

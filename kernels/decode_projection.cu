@@ -391,5 +391,5 @@ FOR_EACH_OPERAND_TYPE(DEFINE_PROJECTIONS)
 #if __CUDA_ARCH__ >= 800
 DEFINE_PROJECTION(bf16, bf16, plain, kPlain, 2, 4, 1)
 DEFINE_PROJECTION(bf16, bf16, plain, kPlain, 4, 4, 4)
-DEFINE_PROJECTION(bf16, bf16, plain, kPlain, 2, 12, 4)
+DEFINE_PROJECTION(bf16, bf16, plain, kPlain, 2, 10, 4)
 #endif

@@ -107,7 +107,7 @@ impl CudaBackend {
         let (input, group_count, chunk_count) = match () {
             () if expert_count.is_some() => ("experts", 2, 4),
             () if params.split_count > 1 => ("splits", 1, 8),
-            () if tile_count > 1 && is_long => ("plain", 2, 12),
+            () if tile_count > 1 && is_long => ("plain", 2, 10),
             () if tile_count > 1 => ("plain", 4, 4),
             () if is_long && ideal_count <= 16 => ("plain", 1, 12),
             () if is_bf16 && ideal_count <= tune("T_SMALL", 16) => ("plain", 2, 4),

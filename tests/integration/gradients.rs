@@ -1,0 +1,60 @@
+//! The gradient of a whole step against finite differences of its loss, for each member of the decoder family.
+
+use std::rc::Rc;
+
+use retort::backend::cpu::CpuBackend;
+use retort::backend::operations::FillZero;
+use retort::backend::{DType, Device};
+use retort::jobs::opd::distiller::{Distiller, Sequence};
+use retort::model::decoder::{Decoder, TrainableDecoder};
+
+use crate::fixtures::{TinyModel, encode_bytes, open_model};
+
+/// Moves each tensor along its own gradient, where the loss must change by the step times the gradient's norm.
+fn check_gradient(student: TinyModel) -> anyhow::Result<()> {
+    let directory = tempfile::tempdir()?;
+    let stored_student = open_model(&student.write(directory.path().join("student")))?;
+    let stored_teacher = open_model(&TinyModel::new("llama").with_seed(1).write(directory.path().join("teacher")))?;
+    let device = &Device::new(Rc::new(CpuBackend::new()), DType::F32, true);
+    let student = &TrainableDecoder::load(device, &stored_student.config, 32, |p| stored_student.read_parameter(p))?;
+    let teacher = &Decoder::load(device, &stored_teacher.config, 32, |p| stored_teacher.read_parameter(p))?;
+    let distiller = Distiller { device, student, teacher, beta: 0.3, temperature: 0.5 };
+    let texts = ["abab", "cab", "z", "a"].map(encode_bytes);
+    let [first, second] = [0, 2].map(|index| Sequence { prompt: &texts[index], completion: &texts[index + 1] });
+    let compute_loss = || {
+        device.fill_zero(&FillZero { output: &student.gradient })?;
+        let metrics = distiller.accumulate_gradient(&[&[first, second], &[first]])?.wait()?;
+        anyhow::Ok(metrics.divergence + metrics.router_loss)
+    };
+    compute_loss()?;
+    let gradient = device.download_floats(&student.gradient)?;
+    for parameter in &student.decoder.layout.parameters {
+        let tensor = student.parameters.slice_columns(parameter.range.clone());
+        let (values, gradient) = (device.download_floats(&tensor)?, &gradient[parameter.range.clone()]);
+        let norm = gradient.iter().map(|value| value * value).sum::<f32>().sqrt();
+        // Small enough to leave the routing as it is.
+        let step = 2e-3;
+        let mut losses = Vec::new();
+        for distance in [step, -step, 0.0] {
+            let move_value = |(value, slope): (&f32, &f32)| value + distance * if norm > 0.0 { slope / norm } else { 0.1 };
+            device.upload(&tensor, &values.iter().zip(gradient).map(move_value).collect::<Vec<_>>())?;
+            losses.push(compute_loss()?);
+        }
+        let slope = ((losses[0] - losses[1]) / f64::from(2.0 * step)) as f32;
+        // The float32 loss is uncertain by about 1e-7, and so the slope by about 5e-5.
+        assert!((slope - norm).abs() < 0.01 * norm + 1e-4, "{}: slope {slope}, gradient norm {norm}", parameter.name);
+    }
+    Ok(())
+}
+
+#[test]
+fn dense_gradients_match_finite_differences() {
+    check_gradient(TinyModel::new("llama").set("attention_bias", true).set("mlp_bias", true)).unwrap();
+    check_gradient(TinyModel::new("qwen3").set("tie_word_embeddings", true)).unwrap();
+}
+
+#[test]
+fn moe_gradients_match_finite_differences() {
+    check_gradient(TinyModel::new("minimind_moe").set("router_aux_loss_coef", 0.1)).unwrap();
+    check_gradient(TinyModel::new("qwen3_moe").set("router_aux_loss_coef", 0.1)).unwrap();
+}
