@@ -41,7 +41,8 @@ fn a_token_takes_at_most_five_launches_a_layer_and_three_more() {
 fn a_token_reads_the_weights_and_the_live_cache_once() {
     let sizes = [("hidden_size", 768), ("intermediate_size", 2432), ("vocab_size", 6400), ("num_hidden_layers", 1)];
     let heads = [("num_attention_heads", 8), ("num_key_value_heads", 4), ("head_dim", 96)];
-    let model = sizes.into_iter().chain(heads).fold(TinyModel::new("minimind"), |model, (key, size)| model.set(key, size));
+    let model =
+        sizes.into_iter().chain(heads).fold(TinyModel::new("minimind"), |model, (key, size)| model.set(key, size));
     let directory = create_inputs(model, vec![]);
     let path = directory.path();
     let (rendered, _) = expect_success(&mut create_command(path, "render opd --model model --data data.jsonl"));

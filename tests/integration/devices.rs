@@ -57,7 +57,10 @@ fn graphs_dependent_launch_and_the_arena_change_no_bit() {
 fn rollouts_that_do_not_fit_are_decoded_in_waves() {
     let directory = create_inputs("qwen3");
     let stop_tokens: Vec<_> = (0..TOKEN_COUNT).step_by(2).collect();
-    write_json(&directory.path().join("student/generation_config.json"), &serde_json::json!({"eos_token_id": stop_tokens}));
+    write_json(
+        &directory.path().join("student/generation_config.json"),
+        &serde_json::json!({"eos_token_id": stop_tokens}),
+    );
     let arguments = "generate --model student --data data.jsonl --batch-size 6 --max-gen-len 16384 --dtype float32";
     // The six caches take 96 MiB, beside 64 MiB of workspaces.
     let [whole, in_waves] = ["", "--memory 130000000"].map(|options| {
@@ -71,7 +74,10 @@ fn rollouts_that_do_not_fit_are_decoded_in_waves() {
 fn a_step_that_does_not_fit_names_the_flag_to_lower() {
     let directory = create_inputs("qwen3");
     let arguments = format!("{} --device cuda --out run", OPD.replace("len 18", "len 30000"));
-    expect_failure(&mut create_emulated_command(&directory, "--memory 130000000", &arguments), &["MiB", "--batch-size"]);
+    expect_failure(
+        &mut create_emulated_command(&directory, "--memory 130000000", &arguments),
+        &["MiB", "--batch-size"],
+    );
     assert!(!directory.path().join("run/metrics.jsonl").exists());
 }
 
@@ -80,14 +86,22 @@ fn a_driver_older_than_the_kernels_stops_the_run_before_any_model_is_read() {
     let directory = tempdir().unwrap();
     let mut command = create_emulated_command(&directory, "--driver-version 11080", &format!("{OPD} --device cuda"));
     expect_failure(&mut command, &["built with CUDA 1", "supports CUDA 11.8", "update the driver"]);
-    expect_failure(&mut create_emulated_command(&directory, "--driver-version 11080", "doctor"), &["no GPU can be used"]);
+    expect_failure(
+        &mut create_emulated_command(&directory, "--driver-version 11080", "doctor"),
+        &["no GPU can be used"],
+    );
 }
 
 #[test]
 fn auto_explains_its_choice() {
     let directory = create_inputs("llama");
     let run = |options| {
-        expect_success(&mut create_emulated_command(&directory, options, "generate --model student --prompt a --max-gen-len 2")).1
+        expect_success(&mut create_emulated_command(
+            &directory,
+            options,
+            "generate --model student --prompt a --max-gen-len 2",
+        ))
+        .1
     };
     assert_contains(&run("--driver-version 11080"), &["the GPU cannot be used", "CUDA 11.8", "using cpu"]);
     assert_contains(&run("--sm 75"), &["using cuda:0", "--dtype is float32"]);

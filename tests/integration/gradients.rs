@@ -36,7 +36,8 @@ fn check_gradient(student: TinyModel) -> anyhow::Result<()> {
         let step = 2e-3;
         let mut losses = Vec::new();
         for distance in [step, -step, 0.0] {
-            let move_value = |(value, slope): (&f32, &f32)| value + distance * if norm > 0.0 { slope / norm } else { 0.1 };
+            let move_value =
+                |(value, slope): (&f32, &f32)| value + distance * if norm > 0.0 { slope / norm } else { 0.1 };
             device.upload(&tensor, &values.iter().zip(gradient).map(move_value).collect::<Vec<_>>())?;
             losses.push(compute_loss()?);
         }

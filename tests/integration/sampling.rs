@@ -20,7 +20,13 @@ fn compute_logits(model_path: &Path, prompt: Vec<u32>) -> anyhow::Result<Vec<f32
     let decoder = Decoder::load(device, &model.config, length, |parameter| model.read_parameter(parameter))?;
     let hidden = decoder.forward(device, &PackedBatch::upload(device, prompt, [length])?)?;
     let logits = device.allocate(DType::F32, 1, model.config.vocab_size)?;
-    multiply(device, &logits, (&hidden.slice_rows(length - 1..length), &decoder.weights.head), MatmulForm::Forward, None)?;
+    multiply(
+        device,
+        &logits,
+        (&hidden.slice_rows(length - 1..length), &decoder.weights.head),
+        MatmulForm::Forward,
+        None,
+    )?;
     device.download(&logits)
 }
 
@@ -64,7 +70,10 @@ fn fits_distribution(counts: &[usize], distribution: &[(usize, f64)]) -> bool {
 fn check_sampler(is_emulated: bool, sample_count: usize) {
     let directory = tempfile::tempdir().unwrap();
     // The padding ids have logits too, and must never be sampled.
-    let model = TinyModel::new("llama").set("vocab_size", 304).set("num_hidden_layers", 1).write(directory.path().join("model"));
+    let model = TinyModel::new("llama")
+        .set("vocab_size", 304)
+        .set("num_hidden_layers", 1)
+        .write(directory.path().join("model"));
     write_rows(directory.path().join("data.jsonl"), &[json!({"prompt": "x"})]);
     let (rendered, _) = expect_success(&mut create_command(&directory, "render opd --model model --data data.jsonl"));
     let prompt = serde_json::from_value(parse_rows(&rendered)[0]["input_ids"].take()).unwrap();
