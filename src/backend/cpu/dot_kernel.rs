@@ -4,11 +4,13 @@
 
 use pulp::{Arch, Simd, WithSimd};
 
-use super::matrix::{Matrix, MatrixMut, Operand};
+use super::matrix::{Matrix, MatrixMut, Operand, prefetch};
 use super::vector::Element;
 
 /// Weight rows in a tile. They lie far apart, so that the hardware prefetcher follows this many long streams.
 const STREAM_COUNT: usize = 4;
+/// Keeps memory busy while further tiles of input rows reuse the current weights.
+const PREFETCH_BYTE_COUNT: usize = 4096;
 
 /// Overwrites `output`, on the calling thread.
 pub fn multiply_rows(arch: Arch, output: MatrixMut, input: Matrix, weight: Operand) {
@@ -69,6 +71,7 @@ impl<T: Element> Product<'_, T> {
         let mut offset = 0;
         while depth - offset >= S::F32_LANES {
             for stream in 0..STREAM_COUNT {
+                prefetch(weights[stream].as_ptr().wrapping_add(offset).wrapping_byte_add(PREFETCH_BYTE_COUNT));
                 let weight = load_vector::<S, T>(&weights[stream][offset..]);
                 for row in 0..ROW_COUNT {
                     let input = load_vector::<S, f32>(&inputs[row][offset..]);

@@ -13,8 +13,6 @@ use crate::backend::operations::{GroupedMatmul, Matmul, MatmulForm};
 const MAX_STREAMED_ROW_COUNT: usize = 32;
 /// Weights per task of `multiply_streamed`.
 const STREAMED_TASK_SIZE: usize = 1 << 16;
-/// The largest side of an output tile. Each tile packs its operands again, so tiles are large.
-const MAX_TILE_SIZE: usize = 512;
 /// Bounds the float32 copies of bfloat16 operands.
 const DEPTH_BLOCK_SIZE: usize = 4096;
 
@@ -57,9 +55,15 @@ fn multiply(output: MatrixMut, left: Operand, right: Operand, form: MatmulForm, 
     if form == MatmulForm::Forward && !accumulate && m <= MAX_STREAMED_ROW_COUNT {
         return multiply_streamed(output, left.widen(&mut Vec::new()), right);
     }
+    // Each tile packs `right` again, so tiles are tall; narrow ones give the threads enough tasks. The weight
+    // gradient packs `left` too, and so needs square tiles.
+    let (max_row_count, max_column_count) =
+        if form == MatmulForm::WeightGradient { (512, 512) } else { (1024, (n / 8).clamp(128, 384)) };
+    let (tile_row_count, tile_column_count) =
+        (choose_tile_size(m, max_row_count), choose_tile_size(n, max_column_count));
     let mut tiles = Vec::new();
-    for (rows, block) in output.split_rows(choose_tile_size(m)) {
-        tiles.extend(block.split_columns(choose_tile_size(n)).map(|(columns, tile)| (rows.clone(), columns, tile)));
+    for (rows, block) in output.split_rows(tile_row_count) {
+        tiles.extend(block.split_columns(tile_column_count).map(|(columns, tile)| (rows.clone(), columns, tile)));
     }
     run_tasks(tiles.into_iter(), |(rows, columns, mut tile)| {
         let (mut left_buffer, mut right_buffer) = (Vec::new(), Vec::new());
@@ -79,8 +83,8 @@ fn multiply(output: MatrixMut, left: Operand, right: Operand, form: MatmulForm, 
 }
 
 /// Splits `length` into nearly equal tiles: one, or an even number.
-fn choose_tile_size(length: usize) -> usize {
-    match length.div_ceil(MAX_TILE_SIZE) {
+fn choose_tile_size(length: usize, max_size: usize) -> usize {
+    match length.div_ceil(max_size) {
         1 => length,
         tile_count => length.div_ceil(tile_count.next_multiple_of(2)).next_multiple_of(64),
     }

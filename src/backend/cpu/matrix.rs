@@ -200,6 +200,18 @@ impl<'a> MatrixMut<'a> {
     }
 }
 
+/// Asks for the cache line at `address`, where the platform has such a hint.
+#[inline(always)]
+pub fn prefetch<T>(address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 processor has SSE, and a prefetch never faults.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}
+
 /// Splits `0..length` into ranges of `size`; the last may be shorter.
 pub fn split_range(length: usize, size: usize) -> impl ExactSizeIterator<Item = Range<usize>> {
     (0..length.div_ceil(size)).map(move |index| index * size..length.min((index + 1) * size))
