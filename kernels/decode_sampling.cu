@@ -1,17 +1,17 @@
 // The choices of decoding: a row's experts, top-k and top-p, and the step from one token to the next.
 #include "common/decode.cuh"
 
-struct SelectExpertsParams {
+struct ChooseExpertsParams {
     uint32_t* expert_ids;   // [row_count, top_k]
     float* expert_weights;  // [row_count, top_k]
     const float* logits;    // [row_count, expert_count]
     int expert_count, top_k, is_normalized, padding;
 };
-static_assert(sizeof(SelectExpertsParams) == 40);
+static_assert(sizeof(ChooseExpertsParams) == 40);
 
 // One warp per row.
 extern "C" __global__ void __launch_bounds__(kWarpSize)
-    select_experts(const __grid_constant__ SelectExpertsParams params) {
+    choose_row_experts(const __grid_constant__ ChooseExpertsParams params) {
     wait_for_previous_kernel();
     const float* logits = params.logits + int64_t{blockIdx.x} * params.expert_count;
     uint32_t* expert_ids = params.expert_ids + blockIdx.x * params.top_k;

@@ -53,7 +53,7 @@ define_params! {
 }
 
 define_params! {
-    struct SelectExpertsParams: 40 {
+    struct ChooseExpertsParams: 40 {
         expert_ids: u64,
         expert_weights: u64,
         logits: u64,
@@ -309,7 +309,7 @@ impl TokenPlanner<'_> {
                 &Linear { weight: weight.clone(), bias: None },
                 None,
             )?;
-            let params = SelectExpertsParams {
+            let params = ChooseExpertsParams {
                 expert_ids,
                 expert_weights,
                 logits,
@@ -319,7 +319,12 @@ impl TokenPlanner<'_> {
                 padding: 0,
             };
             let grid = Grid::new([self.get_row_count(), 1, 1], 32);
-            self.launches.push(self.backend.launcher.prepare("decode_sampling", "select_experts", grid, &params)?);
+            self.launches.push(self.backend.launcher.prepare(
+                "decode_sampling",
+                "choose_row_experts",
+                grid,
+                &params,
+            )?);
         }
         self.add_projection(self.create_params(product), Epilogue::Gated, &layer.gate_up, router)?;
         self.add_projection(self.create_residual_params(product, next_norm), Epilogue::Residual, &layer.down, router)

@@ -1,6 +1,7 @@
 //! Loading the embedded kernels, launching them, and replaying launches as CUDA graphs.
 
 use std::cell::RefCell;
+use std::collections::hash_map::Entry;
 use std::collections::{HashMap, VecDeque};
 use std::ffi::CString;
 use std::rc::Rc;
@@ -75,7 +76,8 @@ impl Drop for Graph {
 
 pub struct Launcher {
     modules: HashMap<&'static str, sys::CUmodule>,
-    functions: RefCell<HashMap<String, Function>>,
+    /// By module and name.
+    functions: RefCell<HashMap<(&'static str, String), Function>>,
     /// The most recently used is last.
     graphs: RefCell<VecDeque<Graph>>,
     uses_graphs: bool,
@@ -120,14 +122,14 @@ impl Launcher {
 
     /// Prepares a launch of the kernel `name` of `kernels/MODULE.cu`. Every address in `params` must come from a
     /// tensor whose operation has checked the sizes that the kernel indexes it by.
-    pub fn prepare(&self, module: &str, name: &str, grid: Grid, params: &impl Pod) -> Result<Launch> {
+    pub fn prepare(&self, module: &'static str, name: &str, grid: Grid, params: &impl Pod) -> Result<Launch> {
         let function = self.get_function(module, name, grid.shared_byte_count);
         let function = function.with_context(|| format!("cannot load the kernel {name}"))?;
         Ok(Launch { function, grid, params: bytemuck::bytes_of(params).to_vec() })
     }
 
     /// Prepares a launch and queues it.
-    pub fn launch(&self, module: &str, name: &str, grid: Grid, params: &impl Pod) -> Result<()> {
+    pub fn launch(&self, module: &'static str, name: &str, grid: Grid, params: &impl Pod) -> Result<()> {
         self.enqueue(&self.prepare(module, name, grid, params)?, false).with_context(|| format!("cannot launch {name}"))
     }
 
@@ -200,14 +202,16 @@ impl Launcher {
         Ok(status.result()?)
     }
 
-    fn get_function(&self, module: &str, name: &str, shared_byte_count: usize) -> Result<sys::CUfunction> {
+    fn get_function(&self, module: &'static str, name: &str, shared_byte_count: usize) -> Result<sys::CUfunction> {
         let mut functions = self.functions.borrow_mut();
-        if !functions.contains_key(name) {
-            // SAFETY: the module stays loaded as long as the context.
-            let handle = unsafe { result::module::get_function(self.modules[module], CString::new(name)?) }?;
-            functions.insert(name.to_owned(), Function { handle, shared_byte_count: 0 });
-        }
-        let function = functions.get_mut(name).expect("the function has been inserted");
+        let function = match functions.entry((module, name.to_owned())) {
+            Entry::Occupied(entry) => entry.into_mut(),
+            Entry::Vacant(entry) => {
+                // SAFETY: the module stays loaded as long as the context.
+                let handle = unsafe { result::module::get_function(self.modules[module], CString::new(name)?) }?;
+                entry.insert(Function { handle, shared_byte_count: 0 })
+            }
+        };
         if shared_byte_count > function.shared_byte_count {
             let attribute = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
             // SAFETY: the handle comes from the driver.

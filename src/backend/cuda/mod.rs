@@ -20,8 +20,8 @@ mod transfer;
 
 use std::rc::Rc;
 
-use anyhow::{Context as _, Result, ensure};
-use cudarc::driver::result;
+use anyhow::{Result, bail, ensure};
+use cudarc::driver::{DriverError, result, sys};
 
 use self::blas::Blas;
 use self::context::Context;
@@ -76,11 +76,15 @@ impl Drop for CudaBackend {
 
 fn allocate_bytes(byte_count: usize) -> Result<u64> {
     // SAFETY: device memory is only ever accessed by the device.
-    unsafe { result::malloc_sync(byte_count) }.with_context(|| {
-        let free = result::mem_get_info().map_or(0, |(free, _)| free >> 20);
-        let required = byte_count.div_ceil(1 << 20);
-        format!("cannot allocate {required} MiB on the GPU, which has {free} MiB free: use smaller models or a lower --batch-size")
-    })
+    match unsafe { result::malloc_sync(byte_count) } {
+        Err(DriverError(sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY)) => {
+            let (required, free) = (byte_count.div_ceil(1 << 20), result::mem_get_info()?.0 >> 20);
+            bail!(
+                "cannot allocate {required} MiB on the GPU, which has {free} MiB free: use smaller models or a lower --batch-size"
+            )
+        }
+        result => Ok(result?),
+    }
 }
 
 /// Returns the suffix of the kernels that take operands of this tensor's dtype.
