@@ -16,10 +16,10 @@ use crate::train::read_evaluations;
 /// One a line. A tenth of the 160 is held out.
 const PROMPTS: &str = include_str!("demo_prompts.txt");
 
-/// Short completions keep a step at a few seconds on two cores. Several generations a prompt lower the variance of
+/// One epoch. Short completions keep a step at a few seconds on two cores. Several generations a prompt lower the variance of
 /// the held-out divergence.
 const FLAGS: &str = "--student HuggingFaceTB/SmolLM2-135M-Instruct --teacher HuggingFaceTB/SmolLM2-360M-Instruct \
-    --eval-fraction 0.1 --max-steps 30 --batch-size 4 --num-generations 2 --max-gen-len 32 --beta 1 \
+    --eval-fraction 0.1 --max-steps 36 --batch-size 4 --num-generations 2 --max-gen-len 32 --beta 1 \
     --lr 5e-5 --warmup-steps 3";
 
 #[derive(Args, Debug)]

@@ -2,14 +2,14 @@
 //! files in a manifest, so that retort can tell them from a user's.
 
 use std::collections::BTreeMap;
-use std::fs;
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
 use super::record::{Checksum, FORMAT_VERSION, RunRecord, read_versioned};
-use crate::formats::atomic::{PARTIAL_PREFIX, list_directory, sync_directory, write_file};
+use crate::formats::atomic::{PARTIAL_PREFIX, list_directory, replace_file, sync_directory, write_file};
 
 pub const MANIFEST_NAME: &str = "retort.json";
 
@@ -59,11 +59,13 @@ impl StagingDirectory {
         &self.path
     }
 
-    /// Gives the files, which must be synced, their final names. The manifest is completed with those it lacks.
+    /// Gives the files, which must be synced, their final names. The manifest then lists exactly those files.
     pub fn publish(self, mut manifest: Manifest) -> Result<()> {
-        for name in list_names(&self.path)? {
-            manifest.files.entry(name).or_default();
-        }
+        let get_entry = |name: String| {
+            let checksum = manifest.files.remove(&name).flatten();
+            (name, checksum)
+        };
+        manifest.files = list_names(&self.path)?.into_iter().map(get_entry).collect();
         write_file(&self.path.join(MANIFEST_NAME), serde_json::to_vec_pretty(&manifest)?)?;
         let Self { path, target } = &self;
         let describe = || format!("cannot move {} to {}", path.display(), target.display());
@@ -83,6 +85,20 @@ impl Drop for StagingDirectory {
     fn drop(&mut self) {
         let _ = fs::remove_dir_all(&self.path);
     }
+}
+
+/// Copies a complete directory and its manifest, unless `target` is already complete.
+pub fn copy_artifact(source: &Path, target: &Path) -> Result<()> {
+    let (Some(manifest), None) = (Manifest::read_complete(source), Manifest::read_complete(target)) else {
+        return Ok(());
+    };
+    let staging = StagingDirectory::create(target)?;
+    for name in list_names(source)?.into_iter().filter(|name| manifest.files.contains_key(name)) {
+        replace_file(&staging.path().join(&name), |file| {
+            Ok(io::copy(&mut fs::File::open(source.join(&name))?, file).map(drop)?)
+        })?;
+    }
+    staging.publish(manifest)
 }
 
 /// Deletes the files that the manifest lists, and the directory if it has no others. Without a manifest, does nothing.

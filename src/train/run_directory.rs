@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::artifact::{Manifest, list_names, remove_artifact, remove_partial_entries};
+use super::artifact::{Manifest, copy_artifact, list_names, remove_artifact, remove_partial_entries};
 use super::checkpoint::{Checkpoint, list_checkpoints, parse_checkpoint_name};
 use super::logs::{LOG_NAMES, Logs};
 use super::record::{NewerFormat, RunRecord, read_versioned};
@@ -186,10 +186,12 @@ impl PreparedRun {
         // This follows the deletions, so that it never describes another run's checkpoints.
         write_file(&path.join(RECORD_NAME), serde_json::to_string_pretty(record)? + "\n")?;
         let Some(checkpoint) = checkpoint else { return Logs::start(path, None) };
-        // A checkpoint from another directory brings its run's rows.
+        // A checkpoint from another directory brings its run's rows and best model.
         let parent = checkpoint.path.join("..");
         let is_same_run =
             read_versioned(&parent.join(RECORD_NAME)).is_ok_and(|run| record.check_continues(&run).is_ok());
-        Logs::start(path, Some((if is_same_run { &parent } else { path }, checkpoint.step)))
+        let source = if is_same_run { &parent } else { path };
+        copy_artifact(&source.join(BEST_NAME), &path.join(BEST_NAME))?;
+        Logs::start(path, Some((source, checkpoint.step)))
     }
 }

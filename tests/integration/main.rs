@@ -2,8 +2,17 @@
 
 mod bench;
 mod counts;
+mod demo;
 mod devices;
 pub mod emulated;
+mod evaluation;
 pub mod fixtures;
+mod generate;
 mod gradients;
+mod opd;
+mod original;
+mod resume;
+mod run_directory;
 mod sampling;
+mod validation;
+mod workspace;

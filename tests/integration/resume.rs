@@ -1,0 +1,209 @@
+//! A run that is stopped, killed or short of disk space resumes to the bits of an uninterrupted one.
+
+use std::fs;
+use std::io::{BufRead, BufReader};
+use std::process::{Child, Stdio};
+use std::time::Duration;
+
+use retort::random::{Purpose, RandomKey};
+use serde_json::json;
+
+use crate::fixtures::*;
+use crate::workspace::*;
+
+/// With 9 rows: 7 to train on, so two shuffled steps an epoch, the second of them partial.
+const FLAGS: &str = "--lmbda 0.5 --accumulation-steps 2 --max-steps 6 --eval-fraction 0.2 --eval-every 2 \
+    --answer-column answer --sample-every 1 --save-every 2 --max-checkpoints 3";
+
+/// Returns a workspace with the finished run `expected`, and `run`, which lost its process after step 6.
+fn create_stopped_run(flags: &str) -> Workspace {
+    let workspace = Workspace::new(9);
+    for run in ["expected", "run"] {
+        workspace.train(run, flags);
+    }
+    for name in ["run/final", "run/step-6"] {
+        fs::remove_dir_all(workspace.join(name)).unwrap();
+    }
+    workspace
+}
+
+/// Starts `opd FLAGS`, and returns once it has printed `line_count` lines that start with `prefix`, or has exited.
+fn start_and_wait_for_lines(workspace: &Workspace, flags: &str, prefix: &str, line_count: usize) -> Child {
+    let mut child = workspace.create_opd_command(flags).stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
+    let lines = BufReader::new(child.stderr.take().unwrap()).lines().map(Result::unwrap);
+    lines.filter(|line| line.starts_with(prefix)).take(line_count).for_each(drop);
+    child
+}
+
+#[test]
+fn resume_is_exact_with_each_optimizer_and_dtype() {
+    for flags in ["", "--optimizer sgd:dampening=0.5 --dtype bfloat16 --warmup-steps 5"] {
+        let flags = format!("{FLAGS} {flags}");
+        let workspace = create_stopped_run(&flags);
+        assert_contains(&workspace.train("run", &format!("{flags} --resume")), &["resuming from run/step-4"]);
+        workspace.assert_same_run("run", "expected");
+        assert_eq!(workspace.read_column("run/metrics.jsonl", "step"), [1.0, 2.0, 3.0, 4.0, 5.0, 6.0]);
+        assert!(workspace.join("run/step-6").exists());
+    }
+}
+
+#[test]
+fn named_checkpoint_resumes_in_its_own_run_or_in_another() {
+    let workspace = Workspace::new(9);
+    let flags = format!("{FLAGS} --save-every 3");
+    workspace.train("expected", &flags);
+    let before = workspace.read_tree("expected");
+    workspace.train("run", &format!("{flags} --resume expected/step-3"));
+    assert!(workspace.read_tree("expected") == before);
+    workspace.assert_same_run("run", "expected");
+    workspace.train("expected", &format!("{flags} --resume expected/step-3"));
+    workspace.assert_same_run("expected", "run");
+    workspace.expect_rejection("run", &format!("{flags} --resume run/step-5"), &["run/step-5"]);
+    workspace.expect_rejection("run", &format!("{flags} --resume run/final"), &["not a checkpoint"]);
+    workspace.expect_rejection("new", &format!("{flags} --seed 1 --resume run/step-6"), &["--seed"]);
+}
+
+#[test]
+fn resume_without_a_checkpoint_starts_over_and_leaves_a_finished_run_unmodified() {
+    let workspace = Workspace::new(4);
+    assert_contains(&workspace.train("run", "--resume"), &["step 0"]);
+    let before = workspace.read_tree("run");
+    assert_contains(&workspace.train("run", "--resume --log-every 5"), &["already finished"]);
+    assert!(workspace.read_tree("run") == before);
+    workspace.expect_rejection("run", "--resume --epochs 2", &["--epochs"]);
+    fs::remove_dir_all(workspace.join("run/final")).unwrap();
+    assert_contains(&workspace.train("run", "--resume"), &["step 0"]);
+    assert_eq!(workspace.read_column("run/metrics.jsonl", "step"), [1.0, 2.0]);
+}
+
+#[test]
+fn changed_flag_is_named() {
+    let workspace = create_stopped_run(FLAGS);
+    let changes = "--lr 1e-2, --max-steps 8, --epochs 9, --seed 1, --beta 1, --lmbda 0, --batch-size 3, --no-shuffle, \
+        --optimizer sgd, --scheduler constant, --grad-clip 0, --temperature 2, --max-gen-len 9, --system x, \
+        --eval-fraction 0.3, --dtype bfloat16, --set rope_theta=9, --template-var a=1, --chat-template teacher, \
+        --teacher student, --student teacher, --data data.jsonl";
+    for change in changes.split(", ") {
+        workspace.expect_rejection("run", &format!("{FLAGS} --resume {change}"), &[change.split(' ').next().unwrap()]);
+    }
+}
+
+#[test]
+fn changed_file_is_named() {
+    let workspace = create_stopped_run(FLAGS);
+    let flags = format!("{FLAGS} --resume");
+    workspace.write_data(&create_chat_rows(10)[1..]);
+    workspace.expect_rejection("run", &flags, &["--data", "data.jsonl"]);
+    workspace.edit_weights("teacher", |tensors| tensors[3].values[0] += 1.0);
+    workspace.expect_rejection("run", &flags, &["--teacher", "model.safetensors"]);
+    edit_json(&workspace.join("student/tokenizer_config.json"), |config| config["eos_token"] = json!("<s>"));
+    workspace.expect_rejection("run", &flags, &["--student", "tokenizer_config.json"]);
+}
+
+#[test]
+fn logging_saving_paths_and_the_split_may_change() {
+    let flags = format!("{FLAGS} --lmbda 1");
+    let workspace = create_stopped_run(&flags);
+    fs::rename(workspace.join("teacher"), workspace.join("moved")).unwrap();
+    let changes = "--teacher moved --batch-size 4 --accumulation-steps 1 --threads 2 --no-graphs --log-every 2 \
+        --save-every 5 --max-checkpoints 1 --sample-every 0 --eval-every 0";
+    workspace.train("run", &format!("{flags} --resume {changes}"));
+    let [actual, expected] =
+        ["run", "expected"].map(|run| workspace.read_column(&format!("{run}/metrics.jsonl"), "loss"));
+    assert_close(&actual, &expected, 1e-4);
+}
+
+#[test]
+fn damaged_checkpoint_is_skipped_with_a_warning() {
+    type Damage = fn(&mut Vec<u8>);
+    let damages: [(&str, Damage); _] = [
+        ("model.safetensors", |bytes| bytes.truncate(bytes.len() / 2)),
+        ("retort.json", |bytes| bytes.truncate(bytes.len() / 2)),
+        ("optimizer-2.safetensors", |bytes| *bytes.last_mut().unwrap() ^= 1),
+        ("optimizer-1.safetensors", Vec::clear),
+    ];
+    for (name, damage) in damages {
+        let workspace = create_stopped_run(FLAGS);
+        let path = workspace.join("run/step-4").join(name);
+        let mut bytes = fs::read(&path).unwrap();
+        damage(&mut bytes);
+        if bytes.is_empty() { fs::remove_file(path) } else { fs::write(path, bytes) }.unwrap();
+        workspace.expect_rejection("run", &format!("{FLAGS} --resume run/step-4"), &[name]);
+        assert_contains(&workspace.train("run", &format!("{FLAGS} --resume")), &["warning", name, "from run/step-2"]);
+        workspace.assert_same_run("run", "expected");
+    }
+}
+
+#[test]
+fn checkpoint_of_a_newer_format_is_an_error_and_is_kept() {
+    let workspace = create_stopped_run(FLAGS);
+    edit_json(&workspace.join("run/step-4/retort.json"), |manifest| manifest["format_version"] = json!(99));
+    workspace.expect_rejection("run", &format!("{FLAGS} --resume"), &["format_version 99"]);
+}
+
+#[cfg(unix)]
+#[test]
+fn full_disk_is_an_error_that_leaves_the_checkpoints_intact() {
+    let workspace = create_stopped_run(FLAGS);
+    let before = ["run/step-2", "run/step-4"].map(|path| workspace.read_tree(path));
+    for (flags, target) in [("--save-every 1 --max-checkpoints 1", "step-5"), ("--save-every 0", "final")] {
+        // 100 blocks hold the logs, but not the weights.
+        let script = format!("ulimit -f 100; exec \"$0\" {OPD_COMMAND} {FLAGS} --out run --resume {flags}");
+        let mut command = std::process::Command::new("sh");
+        command.current_dir(&workspace).args(["-c", &script, env!("CARGO_BIN_EXE_retort")]);
+        expect_failure(&mut command, &["cannot write", target]);
+        assert!(["run/step-2", "run/step-4"].map(|path| workspace.read_tree(path)) == before);
+        assert!(!workspace.list_names("run").iter().any(|name| name.contains(target) || name.contains("partial")));
+    }
+    workspace.train("run", &format!("{FLAGS} --resume"));
+    workspace.assert_same_run("run", "expected");
+}
+
+#[cfg(unix)]
+#[test]
+fn signal_finishes_the_step_and_writes_a_checkpoint() {
+    let workspace = Workspace::new(9);
+    let flags = format!("{FLAGS} --save-every 0 --max-steps 30");
+    workspace.train("expected", &flags);
+    for (signal, expected_status) in [("INT", 130), ("TERM", 143)] {
+        // The signal races with the end of the run, so an attempt that finishes first is repeated.
+        let status = (0..20).find_map(|_| {
+            let mut child = start_and_wait_for_lines(&workspace, &format!("{flags} --out run --overwrite"), "step ", 3);
+            expect_success(std::process::Command::new("sh").args(["-c", &format!("kill -{signal} {}", child.id())]));
+            Some(child.wait().unwrap()).filter(|status| !status.success())
+        });
+        assert_eq!(status.unwrap().code(), Some(expected_status));
+        let step_count = workspace.read_column("run/metrics.jsonl", "step").len();
+        assert!(workspace.join(&format!("run/step-{step_count}")).exists() && !workspace.join("run/final").exists());
+        workspace.train("run", &format!("{flags} --resume"));
+        workspace.assert_same_run("run", "expected");
+    }
+}
+
+#[test]
+fn run_killed_at_random_moments_ends_in_the_same_bits() {
+    let workspace = Workspace::new(9);
+    let flags = format!("{FLAGS} --save-every 1 --max-checkpoints 2 --max-steps 24");
+    workspace.train("expected", &flags);
+    let key = RandomKey::derive(7, Purpose::Synthetic, 0, 0, 0);
+    let mut kill_count = 0;
+    for attempt in 0..30 {
+        let [line_count, microseconds, ..] = key.generate_words([attempt, 0, 0, 0]);
+        let mut child = start_and_wait_for_lines(
+            &workspace,
+            &format!("{flags} --out run --resume"),
+            "",
+            1 + line_count as usize % 7,
+        );
+        std::thread::sleep(Duration::from_micros(u64::from(microseconds % 8000)));
+        child.kill().unwrap();
+        let status = child.wait().unwrap();
+        assert!(status.code().is_none_or(|code| code == 0) || cfg!(windows), "attempt {attempt} ended with {status}");
+        kill_count += usize::from(!status.success());
+    }
+    assert!(kill_count > 0);
+    let stderr = workspace.train("run", &format!("{flags} --resume"));
+    assert!(!stderr.contains("damaged"), "{stderr}");
+    workspace.assert_same_run("run", "expected");
+    assert!(!workspace.list_names("run").iter().any(|name| name.contains("partial")));
+}
