@@ -16,10 +16,17 @@ pub fn get_arch() -> Arch {
     *ARCH
 }
 
+/// The bound makes the closure a plain `FnOnce`. Otherwise it is called through a shim that may not be inlined, and
+/// is then compiled for the baseline instruction set.
+#[inline(always)]
+pub fn dispatch_closure<T>(closure: impl FnOnce() -> T) -> T {
+    get_arch().dispatch(closure)
+}
+
 /// Runs a block with the best instruction set. Functions that it calls benefit only if they are inlined.
 macro_rules! vectorize {
     ($body:expr) => {
-        $crate::backend::cpu::vector::get_arch().dispatch(
+        $crate::backend::cpu::vector::dispatch_closure(
             #[inline(always)]
             || $body,
         )
