@@ -1,12 +1,12 @@
 //! Parses `config.json` of every supported family into a [`DecoderConfig`].
 
-use std::f64::consts::TAU;
 use std::ops::RangeInclusive;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 
-use super::config::{DecoderConfig, MoeConfig, RopeConfig};
+use super::config::{DecoderConfig, MoeConfig};
+use super::rope_scaling::{check_full_rotary, parse_rope};
 use crate::backend::operations::HeadLayout;
 use crate::formats::json::{JsonObject, abbreviate_value};
 
@@ -19,10 +19,7 @@ const MAX_HEAD_COUNT: usize = 1024;
 const MAX_HEAD_DIM: usize = 1024;
 const MAX_EXPERT_COUNT: usize = 1024;
 
-const POSITIVE: RangeInclusive<f64> = 1e-30..=1e30;
-const NON_NEGATIVE: RangeInclusive<f64> = 0.0..=1e30;
 
-pub(super) const MINIMIND_POSITION_COUNT: f64 = 32768.0;
 
 /// The keys that a config may lack and that still have an effect, for detecting a misspelled override.
 const OPTIONAL_KEYS: [&str; 25] = [
@@ -82,7 +79,7 @@ impl Family {
 pub(super) struct Fields<'a>(pub &'a JsonObject);
 
 impl<'a> Fields<'a> {
-    fn get_value(self, key: &str) -> Option<&'a Value> {
+    pub fn get_value(self, key: &str) -> Option<&'a Value> {
         self.0.get(key).filter(|value| !value.is_null())
     }
 
@@ -91,29 +88,29 @@ impl<'a> Fields<'a> {
         self.get_value(key).map(|value| convert(value).with_context(|| describe(value))).transpose()
     }
 
-    fn get_string(self, key: &str) -> Result<Option<&'a str>> {
+    pub fn get_string(self, key: &str) -> Result<Option<&'a str>> {
         self.convert(key, "a string", Value::as_str)
     }
 
-    fn get_object(self, key: &str) -> Result<Option<Self>> {
+    pub fn get_object(self, key: &str) -> Result<Option<Self>> {
         self.convert(key, "an object", |value| value.as_object().map(Self))
     }
 
     /// Also accepts 0 and 1, which MiniMind's scripts write.
-    fn get_flag(self, key: &str, default: bool) -> Result<bool> {
+    pub fn get_flag(self, key: &str, default: bool) -> Result<bool> {
         let convert = |value: &Value| value.as_bool().or(value.as_u64().filter(|&bit| bit <= 1).map(|bit| bit == 1));
         Ok(self.convert(key, "true or false", convert)?.unwrap_or(default))
     }
 
     /// A `default` of `None` makes the key required.
-    pub fn get_size(self, key: &str, default: Option<usize>, maximum: usize) -> Result<usize> {
+    fn get_size(self, key: &str, default: Option<usize>, maximum: usize) -> Result<usize> {
         let convert =
             |value: &Value| value.as_u64().map(|size| size as usize).filter(|size| (1..=maximum).contains(size));
         let size = self.convert(key, &format!("an integer from 1 to {maximum}"), convert)?;
         size.or(default).with_context(|| format!("{key} is missing"))
     }
 
-    fn get_number(self, key: &str, default: Option<f64>, range: RangeInclusive<f64>) -> Result<f64> {
+    pub fn get_number(self, key: &str, default: Option<f64>, range: RangeInclusive<f64>) -> Result<f64> {
         let expected = format!("a number from {:?} to {:?}", range.start(), range.end());
         let number = self.convert(key, &expected, |value| value.as_f64().filter(|number| range.contains(number)))?;
         number.or(default).with_context(|| format!("{key} is missing"))
@@ -207,12 +204,6 @@ fn check_supported(fields: Fields) -> Result<()> {
     check_full_rotary(fields)
 }
 
-fn check_full_rotary(fields: Fields) -> Result<()> {
-    let factor = fields.get_number("partial_rotary_factor", Some(1.0), NON_NEGATIVE)?;
-    ensure!(factor == 1.0, "partial_rotary_factor {factor} is not supported; expected 1");
-    Ok(())
-}
-
 fn parse_heads(fields: Fields, family: Family, hidden_size: usize) -> Result<HeadLayout> {
     let head_count = fields.get_size("num_attention_heads", None, MAX_HEAD_COUNT)?;
     let default_kv_head_count = match family {
@@ -258,131 +249,96 @@ fn parse_moe(fields: Fields, family: Family, layer_count: usize, dense_size: usi
         top_k,
         intermediate_size: fields.get_size("moe_intermediate_size", Some(intermediate_size), MAX_INTERMEDIATE_SIZE)?,
         is_normalized: fields.get_flag("norm_topk_prob", family == Family::MiniMind)?,
-        aux_loss_coefficient: fields.get_number("router_aux_loss_coef", Some(aux_loss_coefficient), NON_NEGATIVE)?
+        aux_loss_coefficient: fields.get_number("router_aux_loss_coef", Some(aux_loss_coefficient), 0.0..=1e30)?
             as f32,
         is_aux_loss_pooled: family == Family::Qwen3Moe,
         layer_indices,
     }))
 }
 
-pub(super) enum RopeScaling {
-    Unscaled,
-    Llama3 { factor: f64, original_length: f64, low_factor: f64, high_factor: f64 },
-    Yarn(Yarn),
-}
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
 
-pub(super) struct Yarn {
-    pub factor: f64,
-    pub original_length: f64,
-    pub amplitude: f64,
-    pub beta_fast: f64,
-    pub beta_slow: f64,
-    pub is_truncated: bool,
-    /// MiniMind ends the ramp at the last pair, `head_dim / 2 - 1`; transformers at `head_dim - 1`.
-    pub is_capped_at_last_pair: bool,
-}
+    use super::*;
 
-impl Yarn {
-    /// Returns the pair indices between which the interpolation ramps from 0 to 1.
-    pub fn compute_ramp(&self, theta: f64, head_dim: usize) -> (f64, f64) {
-        let compute_index =
-            |beta: f64| head_dim as f64 * (self.original_length / (TAU * beta)).ln() / (2.0 * theta.ln());
-        let (low, high) = (compute_index(self.beta_fast), compute_index(self.beta_slow));
-        let (low, high) = if self.is_truncated { (low.floor(), high.ceil()) } else { (low, high) };
-        let limit = if self.is_capped_at_last_pair { head_dim / 2 - 1 } else { head_dim - 1 };
-        (low.max(0.0), high.min(limit as f64))
+    fn create_config(model_type: &str, overrides: Value) -> JsonObject {
+        let mut config = serde_json::from_value(json!({
+            "model_type": model_type, "vocab_size": 10, "hidden_size": 1024, "num_hidden_layers": 6,
+            "num_attention_heads": 32, "intermediate_size": 48, "hidden_act": "silu",
+        })).unwrap();
+        apply_overrides(&mut config, overrides.as_object().unwrap());
+        config
     }
-}
 
-impl RopeScaling {
-    fn create_rope(&self, theta: f64, head_dim: usize) -> RopeConfig {
-        let mut rope = RopeConfig::create_unscaled(theta, head_dim);
-        match *self {
-            Self::Unscaled => {}
-            Self::Llama3 { factor, original_length, low_factor, high_factor } => {
-                for frequency in &mut rope.frequencies {
-                    let rotation_count = original_length * *frequency / TAU;
-                    let kept = ((rotation_count - low_factor) / (high_factor - low_factor)).clamp(0.0, 1.0);
-                    *frequency *= kept + (1.0 - kept) / factor;
-                }
-            }
-            Self::Yarn(ref yarn) => {
-                let (low, high) = yarn.compute_ramp(theta, head_dim);
-                for (index, frequency) in rope.frequencies.iter_mut().enumerate() {
-                    let ramp = ((index as f64 - low) / (high - low).max(0.001)).clamp(0.0, 1.0);
-                    *frequency *= 1.0 - ramp + ramp / yarn.factor;
-                }
-                rope.amplitude = yarn.amplitude;
-            }
-        }
-        rope
-    }
-}
-
-/// Returns theta and the scaling.
-pub(super) fn parse_rope(fields: Fields, family: Family) -> Result<(f64, RopeScaling)> {
-    const THETA_RANGE: RangeInclusive<f64> = 2.0..=1e30;
-    if family == Family::MiniMind {
-        let (factor, original_length) = (16.0, 2048.0);
-        let position_count = fields.get_number("max_position_embeddings", Some(MINIMIND_POSITION_COUNT), POSITIVE)?;
-        let is_scaled = fields.get_flag("inference_rope_scaling", false)? && position_count > original_length;
-        let (beta_fast, beta_slow, amplitude) = (32.0, 1.0, 1.0);
-        let yarn = Yarn {
-            factor,
-            original_length,
-            amplitude,
-            beta_fast,
-            beta_slow,
-            is_truncated: true,
-            is_capped_at_last_pair: true,
-        };
-        let scaling = if is_scaled { RopeScaling::Yarn(yarn) } else { RopeScaling::Unscaled };
-        return Ok((fields.get_number("rope_theta", Some(1e6), THETA_RANGE)?, scaling));
-    }
-    let mut theta = fields.get_number("rope_theta", Some(1e4), THETA_RANGE)?;
-    let mut scaling = RopeScaling::Unscaled;
-    // As in transformers, a `rope_scaling` added to a newer config takes precedence.
-    for key in ["rope_parameters", "rope_scaling"] {
-        if let Some(parameters) = fields.get_object(key)? {
-            theta = parameters.get_number("rope_theta", Some(theta), THETA_RANGE).context(key)?;
-            scaling = parse_rope_scaling(parameters, fields).context(key)?;
+    #[test]
+    fn absent_keys_take_the_defaults_of_the_family() {
+        for (model_type, expected) in [
+            ("minimind", (4, 32, true, false, true, 1e6)),
+            ("llama", (32, 32, false, false, false, 1e4)),
+            ("qwen2", (32, 32, false, true, false, 1e4)),
+            ("qwen3", (32, 128, true, false, false, 1e4)),
+            ("qwen3_moe", (4, 32, true, false, false, 1e4)),
+        ] {
+            let DecoderConfig { heads, has_qk_norm, has_qkv_bias, is_tied, rope, .. } =
+                parse_config(&create_config(model_type, json!({}))).unwrap();
+            let theta = rope.frequencies[heads.head_dim / 4].powi(-2).round();
+            let actual = (heads.kv_head_count, heads.head_dim, has_qk_norm, has_qkv_bias, is_tied, theta);
+            assert_eq!(actual, expected, "{model_type}");
         }
     }
-    Ok((theta, scaling))
-}
 
-fn parse_rope_scaling(parameters: Fields, config: Fields) -> Result<RopeScaling> {
-    check_full_rotary(parameters)?;
-    let get_positive = |key, default| parameters.get_number(key, default, POSITIVE);
-    let position_count = config.get_value("max_position_embeddings").and_then(Value::as_f64);
-    let get_original_length = || get_positive("original_max_position_embeddings", position_count);
-    match parameters.get_string("rope_type")?.or(parameters.get_string("type")?).unwrap_or("default") {
-        "default" => Ok(RopeScaling::Unscaled),
-        "llama3" => {
-            let low_factor = get_positive("low_freq_factor", None)?;
-            let high_factor = get_positive("high_freq_factor", None)?;
-            ensure!(
-                high_factor > low_factor,
-                "high_freq_factor {high_factor} must exceed low_freq_factor {low_factor}"
-            );
-            let (factor, original_length) = (get_positive("factor", None)?, get_original_length()?);
-            Ok(RopeScaling::Llama3 { factor, original_length, low_factor, high_factor })
+    #[test]
+    fn expert_layers_follow_the_sparse_step_and_the_dense_list() {
+        let overrides = json!({"decoder_sparse_step": 2, "mlp_only_layers": [3], "num_local_experts": 16});
+        let moe = parse_config(&create_config("qwen3_moe", overrides)).unwrap().moe.unwrap();
+        assert_eq!((moe.layer_indices, moe.expert_count, moe.top_k), (vec![1, 5], 16, 8));
+        let moe = parse_config(&create_config("minimind", json!({"use_moe": 1}))).unwrap().moe.unwrap();
+        assert_eq!((moe.layer_indices.len(), moe.expert_count, moe.intermediate_size), (6, 4, 48));
+    }
+
+    #[test]
+    fn unsupported_values_are_rejected_by_key() {
+        for (key, value) in [
+            ("model_type", json!("gpt2")),
+            ("hidden_act", json!("gelu")),
+            ("hidden_size", json!("64")),
+            ("hidden_size", json!(null)),
+            ("vocab_size", json!(0)),
+            ("num_hidden_layers", json!(1u64 << 40)),
+            ("num_key_value_heads", json!(5)),
+            ("num_experts_per_tok", json!(129)),
+            ("head_dim", json!(33)),
+            ("rms_norm_eps", json!(-1)),
+            ("use_sliding_window", json!(true)),
+            ("layer_types", json!(["sliding_attention"])),
+            ("partial_rotary_factor", json!(0.5)),
+            ("quantization_config", json!({})),
+            ("rope_scaling", json!({"type": "dynamic", "factor": 2})),
+            ("rope_parameters", json!({"rope_type": "yarn", "factor": 2, "mscale": 1})),
+        ] {
+            let error = parse_config(&create_config("qwen3_moe", json!({key: value}))).unwrap_err();
+            assert!(format!("{error:#}").contains(key), "{key}: {error:#}");
         }
-        "yarn" => {
-            for key in ["mscale", "mscale_all_dim"] {
-                ensure!(parameters.get_value(key).is_none(), "{key} is not supported");
-            }
-            let factor = parameters.get_number("factor", None, 1.0..=1e30)?;
-            Ok(RopeScaling::Yarn(Yarn {
-                factor,
-                original_length: get_original_length()?,
-                amplitude: get_positive("attention_factor", Some(1.0 + 0.1 * factor.ln()))?,
-                beta_fast: get_positive("beta_fast", Some(32.0))?,
-                beta_slow: get_positive("beta_slow", Some(1.0))?,
-                is_truncated: parameters.get_flag("truncate", true)?,
-                is_capped_at_last_pair: false,
-            }))
+    }
+
+    #[test]
+    fn overrides_replace_the_other_spelling_of_a_key() {
+        let original = json!({"num_local_experts": 16, "rope_parameters": {"rope_type": "default", "rope_theta": 100}});
+        let mut config = create_config("qwen3_moe", original);
+        let overrides = json!({"num_experts": 32, "rope_theta": 400, "rope_thetta": 1});
+        let notices = apply_overrides(&mut config, overrides.as_object().unwrap());
+        let config = parse_config(&config).unwrap();
+        assert_eq!((config.moe.unwrap().expert_count, config.rope.frequencies[8]), (32, 0.05));
+        assert!(matches!(notices.as_slice(), [notice] if notice.contains("rope_thetta")), "{notices:?}");
+    }
+
+    #[test]
+    fn dropout_is_rejected_with_its_override() {
+        for (model_type, key) in [("minimind", "dropout"), ("llama", "attention_dropout")] {
+            let error = check_no_dropout(&create_config(model_type, json!({key: 0.1}))).unwrap_err();
+            assert!(error.to_string().contains(&format!("--set {key}=0")), "{error}");
+            check_no_dropout(&create_config(model_type, json!({key: 0}))).unwrap();
         }
-        other => bail!("rope_type {other:?} is not supported; expected default, llama3 or yarn"),
     }
 }

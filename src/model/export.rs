@@ -7,7 +7,8 @@ use std::path::Path;
 use anyhow::{Result, bail};
 use serde_json::{Value, json};
 
-use super::config_file::{Family, Fields, MINIMIND_POSITION_COUNT, RopeScaling, parse_rope};
+use super::config_file::{Family, Fields};
+use super::rope_scaling::{MINIMIND_POSITION_COUNT, RopeScaling, parse_rope};
 use super::stored::{SaveOptions, StoredModel, TensorSpan, list_entries, write_metadata};
 use crate::formats::json::JsonObject;
 use crate::formats::tensors::SAFETENSORS_NAME;
@@ -48,9 +49,7 @@ impl StoredModel {
     fn create_qwen3_config(&self) -> Result<JsonObject> {
         let config = &self.config;
         let (theta, scaling) = parse_rope(Fields(&self.config_json), Family::MiniMind)?;
-        let get_or = |key: &str, default: Value| {
-            self.config_json.get(key).filter(|value| !value.is_null()).cloned().unwrap_or(default)
-        };
+        let get_or = |key, default| Fields(&self.config_json).get_value(key).cloned().unwrap_or(default);
         let mut object: JsonObject = serde_json::from_value(json!({
             "architectures": [if config.moe.is_some() { "Qwen3MoeForCausalLM" } else { "Qwen3ForCausalLM" }],
             "model_type": if config.moe.is_some() { "qwen3_moe" } else { "qwen3" },

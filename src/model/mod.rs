@@ -9,4 +9,5 @@ mod inferred_config;
 pub mod layout;
 pub mod linear;
 mod mlp;
+mod rope_scaling;
 pub mod stored;
