@@ -19,8 +19,6 @@ const MAX_HEAD_COUNT: usize = 1024;
 const MAX_HEAD_DIM: usize = 1024;
 const MAX_EXPERT_COUNT: usize = 1024;
 
-
-
 /// The keys that a config may lack and that still have an effect, for detecting a misspelled override.
 const OPTIONAL_KEYS: [&str; 25] = [
     "attention_bias",
@@ -249,8 +247,7 @@ fn parse_moe(fields: Fields, family: Family, layer_count: usize, dense_size: usi
         top_k,
         intermediate_size: fields.get_size("moe_intermediate_size", Some(intermediate_size), MAX_INTERMEDIATE_SIZE)?,
         is_normalized: fields.get_flag("norm_topk_prob", family == Family::MiniMind)?,
-        aux_loss_coefficient: fields.get_number("router_aux_loss_coef", Some(aux_loss_coefficient), 0.0..=1e30)?
-            as f32,
+        aux_loss_coefficient: fields.get_number("router_aux_loss_coef", Some(aux_loss_coefficient), 0.0..=1e30)? as f32,
         is_aux_loss_pooled: family == Family::Qwen3Moe,
         layer_indices,
     }))
@@ -266,7 +263,8 @@ mod tests {
         let mut config = serde_json::from_value(json!({
             "model_type": model_type, "vocab_size": 10, "hidden_size": 1024, "num_hidden_layers": 6,
             "num_attention_heads": 32, "intermediate_size": 48, "hidden_act": "silu",
-        })).unwrap();
+        }))
+        .unwrap();
         apply_overrides(&mut config, overrides.as_object().unwrap());
         config
     }

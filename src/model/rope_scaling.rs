@@ -141,4 +141,3 @@ pub(super) fn check_full_rotary(fields: Fields) -> Result<()> {
     ensure!(factor == 1.0, "partial_rotary_factor {factor} is not supported; expected 1");
     Ok(())
 }
-

@@ -34,7 +34,9 @@ impl MockHub {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let endpoint = format!("http://{}", listener.local_addr().unwrap());
         let (sender, downloads) = channel();
-        std::thread::spawn(move || listener.incoming().for_each(|stream| serve_request(&stream.unwrap(), &directory, &sender)));
+        std::thread::spawn(move || {
+            listener.incoming().for_each(|stream| serve_request(&stream.unwrap(), &directory, &sender))
+        });
         Self { root, endpoint, downloads }
     }
 
@@ -51,7 +53,8 @@ impl MockHub {
 }
 
 fn serve_request(mut stream: &TcpStream, directory: &Path, downloads: &Sender<String>) {
-    let lines: Vec<_> = BufReader::new(stream).lines().map(Result::unwrap).take_while(|line| !line.is_empty()).collect();
+    let lines: Vec<_> =
+        BufReader::new(stream).lines().map(Result::unwrap).take_while(|line| !line.is_empty()).collect();
     let parts: Vec<_> = lines[0].split([' ', '/']).collect();
     let [method, "", "owner", repository, "resolve", revision, name, ..] = parts[..] else { panic!("{}", lines[0]) };
     let is_authorized = repository == "public" || lines.iter().any(|line| line.ends_with(TOKEN));
@@ -82,7 +85,10 @@ fn only_the_required_files_are_downloaded_and_only_once() {
     expect_success(hub.create_command(export).env("HF_HUB_OFFLINE", "1"));
     assert_eq!(hub.take_downloads(), [""; 0]);
     let snapshot = hub.root.path().join("home/hub/models--owner--public/snapshots").join(COMMIT);
-    assert!(read_tensors(&hub.root.path().join("exported/model.safetensors")) == read_tensors(&snapshot.join("shard.safetensors")));
+    assert!(
+        read_tensors(&hub.root.path().join("exported/model.safetensors"))
+            == read_tensors(&snapshot.join("shard.safetensors"))
+    );
 }
 
 #[test]

@@ -26,7 +26,8 @@ fn run_python(directory: impl AsRef<Path>, arguments: &[&str]) -> String {
 
 fn compute_logits(model: &StoredModel, ids: &[u32]) -> Vec<f32> {
     let device = Device::new(Rc::new(CpuBackend::new()), DType::F32, true);
-    let decoder = Decoder::load(&device, &model.config, ids.len(), |parameter| model.read_parameter(parameter)).unwrap();
+    let decoder =
+        Decoder::load(&device, &model.config, ids.len(), |parameter| model.read_parameter(parameter)).unwrap();
     let batch = PackedBatch::upload(&device, ids.to_vec(), [ids.len()]).unwrap();
     let states = device.download_floats(&decoder.forward(&device, &batch).unwrap()).unwrap();
     let head = device.download_floats(&decoder.weights.head).unwrap();
@@ -38,7 +39,8 @@ fn compute_logits(model: &StoredModel, ids: &[u32]) -> Vec<f32> {
 fn assert_same_logits(model: &StoredModel, directory: &Path) {
     let ids = encode_bytes(TEXT);
     let expected = compute_logits(model, &ids);
-    let actual: Vec<f32> = serde_json::from_str(&run_python(directory, &["print_logits", ".", &json!(ids).to_string()])).unwrap();
+    let actual: Vec<f32> =
+        serde_json::from_str(&run_python(directory, &["print_logits", ".", &json!(ids).to_string()])).unwrap();
     assert_eq!(actual.len(), expected.len());
     for (actual, expected) in actual.iter().zip(expected) {
         assert!((actual - expected).abs() < 1e-4, "logit {actual}, expected {expected}: {:?}", model.config_json);
@@ -89,9 +91,13 @@ fn minimind_exported_as_qwen3_has_the_same_logits_in_transformers() {
 fn a_replaced_template_gives_the_same_prompt_in_transformers() {
     let root = tempdir().unwrap();
     TinyModel::new("qwen3").write(root.path().join("model"));
-    let template = "{{ bos_token }}\n  {% for message in messages %}\n{{ message | tojson(indent=2) }}\n  {% endfor %}\n";
+    let template =
+        "{{ bos_token }}\n  {% for message in messages %}\n{{ message | tojson(indent=2) }}\n  {% endfor %}\n";
     std::fs::write(root.path().join("new.jinja"), template).unwrap();
-    expect_success(&mut create_command(&root, "export --model model --format qwen3 --out new --chat-template new.jinja"));
+    expect_success(&mut create_command(
+        &root,
+        "export --model model --format qwen3 --out new --chat-template new.jinja",
+    ));
     let messages = json!([{"role": "user", "content": "x < y & é's\t\u{1}", "z": [2.0, 1e-5, 1e16, {}], "a": true}]);
     write_rows(root.path().join("data.jsonl"), &[json!({"messages": messages})]);
     let (rows, _) = expect_success(&mut create_command(&root, "render opd --model new --data data.jsonl"));
@@ -106,7 +112,8 @@ fn pth_files_are_exchanged_with_torch() {
     let original = open_model(&TinyModel::new("minimind_moe").write(root.path().join("model"))).unwrap();
     for dtype in ["float32", "float16", "bfloat16"] {
         for format in ["pth", "qwen3"] {
-            let arguments = format!("export --model model --format {format} --out {format} --save-dtype {dtype} --overwrite");
+            let arguments =
+                format!("export --model model --format {format} --out {format} --save-dtype {dtype} --overwrite");
             expect_success(&mut create_command(&root, &arguments));
         }
         run_python(&root, &["compare_pth", "pth/model_64_moe.pth", "qwen3/model.safetensors"]);

@@ -9,10 +9,16 @@ mod evaluation;
 pub mod fixtures;
 mod generate;
 mod gradients;
+#[cfg(feature = "hub")]
+mod hub;
+mod interoperability;
 mod opd;
 mod original;
+mod render;
 mod resume;
 mod run_directory;
 mod sampling;
+mod sampling;
+mod stored_models;
 mod validation;
 mod workspace;

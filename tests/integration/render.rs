@@ -24,7 +24,9 @@ impl Workspace {
     }
 
     fn with_template(self, template: impl Into<Value>) -> Self {
-        edit_json(&self.0.path().join("model/tokenizer_config.json"), |config| config["chat_template"] = template.into());
+        edit_json(&self.0.path().join("model/tokenizer_config.json"), |config| {
+            config["chat_template"] = template.into()
+        });
         self
     }
 
@@ -83,7 +85,10 @@ fn flags_select_the_column_system_turn_template_and_variables() {
     assert_eq!(rows, ["<s>s:Brief</s>u:A</s>a:|", "<s>s:Own</s>u:B</s>a:|"]);
     assert_contains(&stderr, &["1 of 2 rows keep their own system turn"]);
     fs::write(workspace.0.path().join("new.jinja"), "{{ messages[-1].content }}{{ suffix }}").unwrap();
-    assert_eq!(workspace.render("--prompt-column question --chat-template new.jinja --template-var suffix=7").0, ["A7|", "B7|"]);
+    assert_eq!(
+        workspace.render("--prompt-column question --chat-template new.jinja --template-var suffix=7").0,
+        ["A7|", "B7|"]
+    );
 }
 
 #[test]
@@ -144,7 +149,8 @@ fn shards_arrays_and_repeated_files_are_read_in_order() {
     let expected = workspace.render("--lmbda 0").0;
     let root = workspace.0.path();
     write_rows(root.join("shards/a.jsonl"), &rows[..1100]);
-    fs::write(root.join("shards/b.json"), format!("\u{feff}{:#}", json!(rows[1100..2400])).replace('\n', "\r\n")).unwrap();
+    fs::write(root.join("shards/b.json"), format!("\u{feff}{:#}", json!(rows[1100..2400])).replace('\n', "\r\n"))
+        .unwrap();
     fs::write(root.join("shards/README.md"), "not data").unwrap();
     write_rows(root.join("rest.txt"), &rows[2400..]);
     assert_eq!(workspace.render("--lmbda 0 --data shards --data rest.txt").0, expected);
@@ -165,11 +171,15 @@ fn parquet_rows_with_nested_messages_equal_json_rows() {
         required binary role (STRING); required binary content (STRING); } } } }";
     let schema = parquet::schema::parser::parse_message_type(schema).unwrap();
     let properties = WriterProperties::builder().set_compression(Compression::SNAPPY).build();
-    let mut writer = SerializedFileWriter::new(fs::File::create(&path).unwrap(), schema.into(), properties.into()).unwrap();
+    let mut writer =
+        SerializedFileWriter::new(fs::File::create(&path).unwrap(), schema.into(), properties.into()).unwrap();
     let mut group = writer.next_row_group().unwrap();
     for values in [["user", "assistant", "user", "assistant"], ["A", "B", "C", "é"]] {
         let mut column = group.next_column().unwrap().unwrap();
-        column.typed::<ByteArrayType>().write_batch(&values.map(Into::into), Some(&[1; 4]), Some(&[0, 1, 0, 1])).unwrap();
+        column
+            .typed::<ByteArrayType>()
+            .write_batch(&values.map(Into::into), Some(&[1; 4]), Some(&[0, 1, 0, 1]))
+            .unwrap();
         column.close().unwrap();
     }
     group.close().unwrap();
@@ -210,7 +220,10 @@ fn a_teacher_needs_the_same_tokens_and_may_lend_its_template() {
         tokenizer["model"]["vocab"]["a"] = encode_bytes("b")[0].into();
         tokenizer["model"]["vocab"]["b"] = encode_bytes("a")[0].into();
     });
-    expect_failure(&mut workspace.create_command("--teacher teacher"), &["\"a\" for the student and \"b\" for the teacher"]);
+    expect_failure(
+        &mut workspace.create_command("--teacher teacher"),
+        &["\"a\" for the student and \"b\" for the teacher"],
+    );
 }
 
 #[test]
@@ -236,7 +249,10 @@ fn ids_beyond_the_model_are_rejected_and_padding_rows_have_no_token() {
     let workspace = Workspace::new(&[json!({"prompt": "é"})]);
     let source = ModelSource::Directory(workspace.0.path().join("model"));
     let pipeline = TextPipeline::open(&source, None, &TextSettings::default()).unwrap();
-    assert_eq!(pipeline.tokenizer.vocabulary.create_token_mask(TOKEN_COUNT + 2)[TOKEN_COUNT - 1..], [true, false, false]);
+    assert_eq!(
+        pipeline.tokenizer.vocabulary.create_token_mask(TOKEN_COUNT + 2)[TOKEN_COUNT - 1..],
+        [true, false, false]
+    );
     let settings = ExampleSettings { vocab_size: Some(128), ..ExampleSettings::default() };
     let error = load_examples(&[workspace.0.path().join("data.jsonl")], &pipeline, &settings).err().unwrap();
     assert_contains(&format!("{error:#}"), &["line 1", "vocab_size is 128"]);
@@ -260,7 +276,8 @@ fn streamed_text_equals_the_decoded_text() {
 fn padding_and_truncation_in_the_tokenizer_file_are_ignored() {
     let workspace = Workspace::new(&[json!({"prompt": "question"})]);
     edit_json(&workspace.0.path().join("model/tokenizer.json"), |tokenizer| {
-        tokenizer["truncation"] = json!({"direction": "Right", "max_length": 4, "strategy": "LongestFirst", "stride": 0});
+        tokenizer["truncation"] =
+            json!({"direction": "Right", "max_length": 4, "strategy": "LongestFirst", "stride": 0});
         tokenizer["padding"] = json!({
             "strategy": {"Fixed": 64}, "direction": "Right", "pad_to_multiple_of": null,
             "pad_id": 0, "pad_type_id": 0, "pad_token": "<pad>",

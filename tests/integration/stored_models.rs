@@ -172,7 +172,8 @@ fn a_bare_pth_file_gives_its_config_under_any_prefix() {
         let path = model.write_pth(root.path().join("weights.pth"));
         let tensors = read_tensors(&path);
         for prefix in ["", "module._orig_mod.", "model.", "model.module."] {
-            let rename = |tensor: &NamedTensor| NamedTensor { name: format!("{prefix}{}", tensor.name), ..tensor.clone() };
+            let rename =
+                |tensor: &NamedTensor| NamedTensor { name: format!("{prefix}{}", tensor.name), ..tensor.clone() };
             write_pth(&path, &tensors.iter().map(rename).collect::<Vec<_>>());
             let actual = open_model(&path).unwrap();
             assert_eq!(actual.config, expected.config, "{family} with prefix {prefix:?}");
@@ -181,7 +182,10 @@ fn a_bare_pth_file_gives_its_config_under_any_prefix() {
         }
     }
     let root = tempdir().unwrap();
-    assert_contains(&describe_failure(&TinyModel::new("llama").write_pth(root.path().join("old.pth"))), &["config.json"]);
+    assert_contains(
+        &describe_failure(&TinyModel::new("llama").write_pth(root.path().join("old.pth"))),
+        &["config.json"],
+    );
 }
 
 #[test]
