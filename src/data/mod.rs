@@ -3,6 +3,8 @@
 pub mod accuracy;
 pub mod conversation;
 pub mod examples;
+#[cfg(feature = "parquet")]
+mod parquet;
 pub mod pipeline;
 mod python_json;
 pub mod records;

@@ -77,6 +77,7 @@ impl TextPipeline {
         };
         let variables = collect_variables(&tokenizer, settings);
         let template = source.as_ref().map(|(text, path)| ChatTemplate::compile(text, path, &variables)).transpose()?;
+        template.iter().try_for_each(ChatTemplate::check_reads_messages)?;
         let mut notices = Vec::new();
         let mut teacher_template = None;
         if let (Some((text, path)), Some(teacher)) = (&teacher_source, &teacher_tokenizer) {

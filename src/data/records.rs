@@ -10,6 +10,8 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use memmap2::Mmap;
 use serde_json::Value;
 
+#[cfg(feature = "parquet")]
+use super::parquet::visit_parquet;
 use crate::formats::atomic::list_directory;
 use crate::formats::json::{BYTE_ORDER_MARK, JsonObject, abbreviate_value};
 
@@ -159,25 +161,18 @@ impl JsonCursor<'_> {
                 0 | 1 => format!("column {}", error.column()),
                 line => format!("line {}, column {}", self.line_number + line - 1, error.column()),
             };
-            let remedy = "expected UTF-8 JSON Lines, a JSON array or Parquet";
+            let line = self.remaining.split(|&byte| byte == b'\n').nth(error.line().saturating_sub(1));
+            let rest = line.and_then(|line| line.get(error.column().saturating_sub(1)..)).unwrap_or_default();
+            let remedy = if rest.starts_with(b"NaN") || rest.starts_with(b"Infinity") {
+                "JSON has no NaN or Infinity, although Python writes them: replace them by null"
+            } else {
+                "expected UTF-8 JSON Lines, a JSON array or Parquet"
+            };
             anyhow!("{}: invalid JSON ({cause} at {position}); {remedy}", self.get_location())
         })?;
         self.advance(stream.byte_offset());
         Ok(value)
     }
-}
-
-#[cfg(feature = "parquet")]
-fn visit_parquet(path: &Arc<Path>, file: File, visit: &mut impl FnMut(Location, Value) -> Result<()>) -> Result<()> {
-    let reader = parquet::file::reader::SerializedFileReader::new(file);
-    let reader = reader.with_context(|| format!("{} is truncated or not in Parquet format", path.display()))?;
-    for (index, row) in reader.into_iter().enumerate() {
-        let location = Location::Row(Arc::clone(path), index + 1);
-        let remedy = "Parquet files must be uncompressed, Snappy or Zstandard";
-        let row = row.map_err(|error| anyhow!("{location}: cannot decode the row ({error}); {remedy}"))?;
-        visit(location, row.to_json_value())?;
-    }
-    Ok(())
 }
 
 #[cfg(not(feature = "parquet"))]
@@ -217,6 +212,9 @@ mod tests {
         ] {
             let message = parse_rows(text).unwrap_err().to_string();
             assert!(message.starts_with(expected), "{message}");
+        }
+        for text in ["{\"a\": NaN}", "[{\n\"a\": -Infinity}]"] {
+            assert!(parse_rows(text).unwrap_err().to_string().contains("replace them by null"), "{text}");
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Kwargs, Serde, ValueKind};
 use minijinja::{Environment, Error, ErrorKind, Value};
@@ -16,6 +16,7 @@ const TEMPLATE_NAME: &str = "template";
 pub struct ChatTemplate {
     environment: Environment<'static>,
     path: PathBuf,
+    mentions_messages: bool,
 }
 
 impl ChatTemplate {
@@ -37,7 +38,17 @@ impl ChatTemplate {
         // Jinja normalizes the line endings of a template's source.
         let source = rewrite_generation_tags(&text.replace("\r\n", "\n").replace('\r', "\n"));
         environment.add_template_owned(TEMPLATE_NAME, source).map_err(|error| describe_error(path, &error))?;
-        Ok(Self { environment, path: path.to_owned() })
+        Ok(Self { environment, path: path.to_owned(), mentions_messages: text.contains("messages") })
+    }
+
+    /// Rejects a file that is not a chat template, which would give every row the same prompt.
+    pub fn check_reads_messages(&self) -> Result<()> {
+        ensure!(
+            self.mentions_messages,
+            "the chat template of {} never uses `messages`; pass a Jinja file as --chat-template",
+            self.path.display()
+        );
+        Ok(())
     }
 
     pub fn render(

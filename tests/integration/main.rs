@@ -18,7 +18,6 @@ mod render;
 mod resume;
 mod run_directory;
 mod sampling;
-mod sampling;
 mod stored_models;
 mod validation;
 mod workspace;

@@ -63,8 +63,9 @@ fn tools_are_rendered_as_python_writes_json() {
     let create_row = |tools: Value| json!({"conversations": [{"role": "system", "content": "S", "tools": tools}]});
     let workspace = Workspace::new(&[create_row(tools.into()), create_row(serde_json::from_str(tools).unwrap())]);
     assert_eq!(workspace.render("").0, vec![format!("<s>{tools}s:S</s>a:|"); 2]);
-    let workspace = workspace.with_template("{{ raise_exception('no tools here') }}");
+    let workspace = workspace.with_template("{{ messages }}{{ raise_exception('no tools here') }}");
     expect_failure(&mut workspace.create_command(""), &["data.jsonl, line 1", "no tools here"]);
+    expect_failure(&mut workspace.with_template("chatml").create_command(""), &["never uses `messages`"]);
 }
 
 #[test]
@@ -161,7 +162,7 @@ fn shards_arrays_and_repeated_files_are_read_in_order() {
 #[test]
 fn parquet_rows_with_nested_messages_equal_json_rows() {
     use parquet::basic::Compression;
-    use parquet::data_type::ByteArrayType;
+    use parquet::data_type::{ByteArrayType, Int32Type};
     use parquet::file::properties::WriterProperties;
     use parquet::file::writer::SerializedFileWriter;
 
@@ -187,6 +188,20 @@ fn parquet_rows_with_nested_messages_equal_json_rows() {
     assert_eq!(workspace.render("--lmbda 0 --data data.parquet"), workspace.render("--lmbda 0"));
     fs::write(&path, &fs::read(&path).unwrap()[..100]).unwrap();
     expect_failure(&mut workspace.create_command("--data data.parquet"), &["data.parquet is truncated"]);
+
+    // A list with two children fails an assertion in the library.
+    let schema = "message row { required group messages (LIST) { required int32 a; required int32 b; } }";
+    let schema = parquet::schema::parser::parse_message_type(schema).unwrap();
+    let mut writer =
+        SerializedFileWriter::new(fs::File::create(&path).unwrap(), schema.into(), Default::default()).unwrap();
+    let mut group = writer.next_row_group().unwrap();
+    while let Some(mut column) = group.next_column().unwrap() {
+        column.typed::<Int32Type>().write_batch(&[1], None, None).unwrap();
+        column.close().unwrap();
+    }
+    group.close().unwrap();
+    writer.close().unwrap();
+    expect_failure(&mut workspace.create_command("--data data.parquet"), &["data.parquet, row 1: cannot decode"]);
 }
 
 #[test]
@@ -234,14 +249,14 @@ fn saved_files_list_all_stop_tokens_and_the_replaced_template() {
         write_json(&root.path().join(name).join("generation_config.json"), &json!({"eos_token_id": ids, "name": name}));
         ModelSource::Directory(root.path().join(name))
     });
-    fs::write(teacher.path().join("chat_template.jinja"), "new").unwrap();
+    fs::write(teacher.path().join("chat_template.jinja"), "{{ messages }}").unwrap();
     let settings = TextSettings { chat_template: Some("teacher".to_owned()), ..TextSettings::default() };
     let pipeline = TextPipeline::open(&student, Some(&teacher), &settings).unwrap();
     assert_eq!(pipeline.stop_tokens, [EOS_ID, 7, 9]);
     let parse_file = |name| serde_json::from_slice::<Value>(&pipeline.files[name]).unwrap();
     assert_eq!(parse_file("generation_config.json"), json!({"eos_token_id": [EOS_ID, 7, 9], "name": "student"}));
-    assert_eq!(parse_file("tokenizer_config.json")["chat_template"], "new");
-    assert_eq!(*pipeline.files["chat_template.jinja"], *b"new");
+    assert_eq!(parse_file("tokenizer_config.json")["chat_template"], "{{ messages }}");
+    assert_eq!(*pipeline.files["chat_template.jinja"], *b"{{ messages }}");
 }
 
 #[test]
