@@ -22,12 +22,8 @@ pub struct Device {
     pub opt_in_shared_bytes: u32,
     pub report_path: Option<PathBuf>,
     sm_count: u32,
-    threads_per_sm: u32,
-    blocks_per_sm: u32,
-    l2_bytes: u32,
     memory_clock_khz: u32,
     memory_bus_bits: u32,
-    clock_khz: u32,
 }
 
 fn read_setting(name: &str) -> Option<u64> {
@@ -38,16 +34,15 @@ fn read_setting(name: &str) -> Option<u64> {
 impl Device {
     fn from_environment() -> Self {
         let architecture = read_setting("RETORT_EMULATOR_SM").unwrap_or(90) as u32;
-        let (sizes, rates) = match architecture {
-            75 => ([40, 1024, 16, 64, 4, 15], [5001, 256, 1590]),     // T4
-            80 => ([108, 2048, 32, 163, 40, 40], [1215, 5120, 1410]), // A100
-            86 => ([82, 1536, 16, 99, 6, 24], [9751, 384, 1695]),     // RTX 3090
-            90 => ([132, 2048, 32, 227, 50, 80], [2619, 5120, 1980]), // H100 SXM
-            120 => ([170, 1536, 24, 99, 96, 32], [14001, 512, 2407]), // RTX 5090
+        let [sm_count, opt_in_shared_kib, memory_gib, memory_clock_mhz, memory_bus_bits]: [u32; 5] = match architecture
+        {
+            75 => [40, 64, 15, 5001, 256],    // T4
+            80 => [108, 163, 40, 1215, 5120], // A100
+            86 => [82, 99, 24, 9751, 384],    // RTX 3090
+            90 => [132, 227, 80, 2619, 5120], // H100 SXM
+            120 => [170, 99, 32, 14001, 512], // RTX 5090
             _ => panic!("RETORT_EMULATOR_SM must be 75, 80, 86, 90 or 120, got {architecture}"),
         };
-        let [sm_count, threads_per_sm, blocks_per_sm, opt_in_shared_kib, l2_mib, memory_gib]: [u32; 6] = sizes;
-        let [memory_clock_mhz, memory_bus_bits, clock_mhz] = rates;
         Self {
             architecture,
             driver_version: read_setting("RETORT_EMULATOR_DRIVER_VERSION").unwrap_or(13000) as u32,
@@ -55,38 +50,21 @@ impl Device {
             opt_in_shared_bytes: opt_in_shared_kib << 10,
             report_path: env::var_os("RETORT_EMULATOR_REPORT").map(PathBuf::from),
             sm_count,
-            threads_per_sm,
-            blocks_per_sm,
-            l2_bytes: l2_mib << 20,
             memory_clock_khz: memory_clock_mhz * 1000,
             memory_bus_bits,
-            clock_khz: clock_mhz * 1000,
         }
     }
 
     /// The value of a `CUdevice_attribute`.
     pub fn get_attribute(&self, attribute: u32) -> Result<u32> {
-        let reserved_shared_bytes = if self.architecture >= 80 { 1024 } else { 0 };
         Ok(match attribute {
-            1 => MAX_THREADS_PER_BLOCK,
-            2..=4 => MAX_BLOCK_SHAPE[attribute as usize - 2],
-            5..=7 => MAX_GRID_SHAPE[attribute as usize - 5],
-            8 => DEFAULT_SHARED_BYTES,
-            10 => 32,         // WARP_SIZE
-            12 | 82 => 65536, // MAX_REGISTERS_PER_BLOCK, MAX_REGISTERS_PER_MULTIPROCESSOR
-            13 => self.clock_khz,
             16 => self.sm_count,
             36 => self.memory_clock_khz,
             37 => self.memory_bus_bits,
-            38 => self.l2_bytes,
-            39 => self.threads_per_sm,
             75 => self.architecture / 10,
             76 => self.architecture % 10,
-            81 => self.opt_in_shared_bytes + reserved_shared_bytes, // MAX_SHARED_MEMORY_PER_MULTIPROCESSOR
             97 => self.opt_in_shared_bytes,
-            106 => self.blocks_per_sm,
-            111 => reserved_shared_bytes,
-            115 => 1, // MEMORY_POOLS_SUPPORTED
+            115 => 0, // CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED
             _ => bail!(NotSupported, "device attribute {attribute} is not emulated"),
         })
     }

@@ -68,7 +68,6 @@ pub enum Operation {
         value: u8,
         byte_count: usize,
     },
-    Free(u64),
     RecordEvent(Handle),
     /// Separates the nodes of a graph from their neighbours in the stream: no dependent launch crosses it.
     GraphBoundary,
@@ -190,9 +189,8 @@ impl Driver {
 
     /// Runs the first `operation_count` operations of a stream, for a host that waits for them.
     fn run_queue(&mut self, stream: Handle, operation_count: usize) -> Result {
-        let is_work = |operation: &Operation| {
-            !matches!(operation, Operation::RecordEvent(_) | Operation::Free(_) | Operation::GraphBoundary)
-        };
+        let is_work =
+            |operation: &Operation| !matches!(operation, Operation::RecordEvent(_) | Operation::GraphBoundary);
         let queue = &mut self.streams.get(stream)?.queue;
         let operations: Vec<Operation> = queue.drain(..operation_count.min(queue.len())).collect();
         if operations.iter().any(is_work) && !queue.iter().any(is_work) {
@@ -241,7 +239,6 @@ impl Driver {
                 // SAFETY: `translate` checks the range.
                 unsafe { self.translate(Location::Device(address), byte_count)?.write_bytes(value, byte_count) };
             }
-            Operation::Free(address) => self.memory.free(address)?,
             Operation::RecordEvent(event) => {
                 // An event may be recorded again, or destroyed, while a record is pending.
                 if self.find_last_record(stream, event)?.is_none()

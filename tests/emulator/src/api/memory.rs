@@ -39,23 +39,6 @@ extern "C" fn cuMemFree_v2(address: u64) -> u32 {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cuMemAllocAsync(address: Output<u64>, byte_count: u64, stream: Handle) -> u32 {
-    call("cuMemAllocAsync", |driver| {
-        driver.forbid_capture_of(stream)?;
-        address.write(if byte_count == 0 { 0 } else { driver.memory.allocate(byte_count)? });
-        Ok(())
-    })
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn cuMemFreeAsync(address: u64, stream: Handle) -> u32 {
-    call("cuMemFreeAsync", |driver| {
-        driver.forbid_capture_of(stream)?;
-        if address == 0 { Ok(()) } else { driver.enqueue(stream, Operation::Free(address)) }
-    })
-}
-
-#[unsafe(no_mangle)]
 extern "C" fn cuMemHostAlloc(pointer: Output<*mut u8>, byte_count: usize, _flags: u32) -> u32 {
     call("cuMemHostAlloc", |driver| {
         driver.forbid_any_capture()?;
@@ -122,11 +105,6 @@ unsafe extern "C" fn cuMemcpyHtoDAsync_v2(destination: u64, source: usize, byte_
 #[unsafe(no_mangle)]
 unsafe extern "C" fn cuMemcpyDtoHAsync_v2(destination: usize, source: u64, byte_count: usize, stream: Handle) -> u32 {
     submit_copy("cuMemcpyDtoHAsync", Location::Host(destination), Location::Device(source), byte_count, stream)
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn cuMemcpyDtoDAsync_v2(destination: u64, source: u64, byte_count: usize, stream: Handle) -> u32 {
-    submit_copy("cuMemcpyDtoDAsync", Location::Device(destination), Location::Device(source), byte_count, stream)
 }
 
 #[unsafe(no_mangle)]

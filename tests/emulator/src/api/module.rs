@@ -7,12 +7,11 @@ use std::sync::Arc;
 use super::{Output, call};
 use crate::device::{DEFAULT_SHARED_BYTES, DEVICE};
 use crate::driver::{Function, Handle, Operation};
-use crate::error::{add_location, bail, ensure};
+use crate::error::{add_location, ensure};
 use crate::execution::Launch;
 use crate::ptx::{Module, select_ptx};
 
 const CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES: u32 = 8;
-const CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT: u32 = 9;
 const CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION: u32 = 6;
 
 /// `CUlaunchAttribute`.
@@ -45,15 +44,6 @@ unsafe extern "C" fn cuModuleLoadData(module: Output<Handle>, image: *const u8) 
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cuModuleUnload(module: Handle) -> u32 {
-    call("cuModuleUnload", |driver| {
-        let module = driver.modules.remove(module)?;
-        driver.functions.objects.retain(|_, function| !Arc::ptr_eq(&function.module, &module));
-        Ok(())
-    })
-}
-
-#[unsafe(no_mangle)]
 unsafe extern "C" fn cuModuleGetFunction(function: Output<Handle>, module: Handle, name: *const c_char) -> u32 {
     call("cuModuleGetFunction", |driver| {
         // SAFETY: the caller passes a NUL-terminated name.
@@ -70,28 +60,19 @@ unsafe extern "C" fn cuModuleGetFunction(function: Output<Handle>, module: Handl
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cuFuncLoad(function: Handle) -> u32 {
-    call("cuFuncLoad", |driver| driver.functions.get(function)?.load_kernel().map(drop))
-}
-
-#[unsafe(no_mangle)]
 extern "C" fn cuFuncSetAttribute(function: Handle, attribute: u32, value: u32) -> u32 {
     call("cuFuncSetAttribute", |driver| {
+        let is_emulated = attribute == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+        ensure!(is_emulated, NotSupported, "function attribute {attribute} is not emulated");
         let function = driver.functions.get(function)?;
-        match attribute {
-            CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES => {
-                let (static_bytes, limit) = (function.load_kernel()?.static_shared_bytes, DEVICE.opt_in_shared_bytes);
-                ensure!(
-                    value.saturating_add(static_bytes) <= limit,
-                    InvalidValue,
-                    "kernel {}: {value} dynamic + {static_bytes} static shared bytes exceed the limit of {limit}",
-                    function.name
-                );
-                function.max_dynamic_shared_bytes = Some(value);
-            }
-            CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT => {}
-            _ => bail!(NotSupported, "function attribute {attribute} is not emulated"),
-        }
+        let (static_bytes, limit) = (function.load_kernel()?.static_shared_bytes, DEVICE.opt_in_shared_bytes);
+        ensure!(
+            value.saturating_add(static_bytes) <= limit,
+            InvalidValue,
+            "kernel {}: {value} dynamic and {static_bytes} static bytes of shared memory exceed the limit of {limit}",
+            function.name
+        );
+        function.max_dynamic_shared_bytes = Some(value);
         Ok(())
     })
 }

@@ -32,15 +32,6 @@ extern "C" fn cuStreamSynchronize(stream: Handle) -> u32 {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cuStreamWaitEvent(stream: Handle, event: Handle, _flags: u32) -> u32 {
-    call("cuStreamWaitEvent", |driver| {
-        let is_ordered = driver.events.get(event)?.pending_stream.is_none_or(|other| other == stream);
-        ensure!(is_ordered, NotSupported, "dependencies between streams are not emulated");
-        Ok(())
-    })
-}
-
-#[unsafe(no_mangle)]
 extern "C" fn cuEventCreate(event: Output<Handle>, flags: u32) -> u32 {
     call("cuEventCreate", |driver| {
         let has_timing = flags & CU_EVENT_DISABLE_TIMING == 0;
@@ -87,11 +78,6 @@ extern "C" fn cuEventElapsedTime_v2(milliseconds: Output<f32>, start: Handle, en
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cuEventElapsedTime(milliseconds: Output<f32>, start: Handle, end: Handle) -> u32 {
-    cuEventElapsedTime_v2(milliseconds, start, end)
-}
-
-#[unsafe(no_mangle)]
 extern "C" fn cuStreamBeginCapture_v2(stream: Handle, mode: u32) -> u32 {
     call("cuStreamBeginCapture", |driver| {
         ensure!(stream != DEFAULT_STREAM, CaptureUnsupported, "the default stream cannot be captured");
@@ -121,11 +107,6 @@ extern "C" fn cuGraphInstantiateWithFlags(executable: Output<Handle>, graph: Han
         executable.write(driver.executable_graphs.insert(driver.graphs.get(graph)?.clone()));
         Ok(())
     })
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn cuGraphUpload(executable: Handle, _stream: Handle) -> u32 {
-    call("cuGraphUpload", |driver| driver.executable_graphs.get(executable).map(drop))
 }
 
 #[unsafe(no_mangle)]

@@ -197,8 +197,11 @@ impl<'a> Block<'a> {
     fn count_traffic(&mut self, access: &Access, addresses: &Lanes<u64>, mask: Mask, allocation: &Allocation) {
         let first_address = addresses[mask.trailing_zeros() as usize];
         let mut sorted = build_lanes(|lane| if is_active(mask, lane) { addresses[lane] } else { first_address });
-        sorted.sort_unstable();
-        let count_distinct = |unit: u64| 1 + sorted.windows(2).filter(|pair| pair[0] / unit != pair[1] / unit).count();
+        if build_mask(|lane| sorted[lane] > sorted[(lane + 1).min(LANE_COUNT - 1)]) != 0 {
+            sorted.sort_unstable();
+        }
+        let differences = build_lanes(|lane| sorted[lane] ^ sorted[lane.saturating_sub(1)]);
+        let count_distinct = |unit: u64| 1 + build_mask(|lane| differences[lane] >= unit).count_ones() as usize;
         let byte_count = (count_distinct(1) * access.byte_count) as u64;
         self.counters.sector_count += count_distinct(SECTOR_BYTES) as u64;
         if access.kind != AccessKind::Write {

@@ -9,6 +9,9 @@ use crate::error::{Result, error};
 use crate::memory::Memory;
 use crate::report::KernelCounters;
 
+/// Far more than any correct block executes, so that an infinite loop fails in seconds.
+const MAX_INSTRUCTIONS_PER_BLOCK: u64 = 1 << 28;
+
 /// The first rows of every register file.
 pub const SPECIAL_REGISTERS: [&str; 13] = [
     "%tid.x",
@@ -40,6 +43,8 @@ pub struct Block<'a> {
     pub index: [u32; 3],
     pub shared_memory: SharedMemory,
     pub counters: KernelCounters,
+    /// The instruction count at which the current block times out.
+    pub instruction_limit: u64,
     pub dependency_log: DependencyLog,
     /// The result of `translate`, which would be slow to return by value.
     pub pointers: Aligned<Lanes<*mut u8>>,
@@ -75,6 +80,7 @@ impl Block<'_> {
 
     pub fn run(&mut self, linear_index: u64, warps: &mut [Warp]) -> Result {
         self.index = unravel_index(linear_index, self.launch.grid_shape);
+        self.instruction_limit = self.counters.instruction_count + MAX_INSTRUCTIONS_PER_BLOCK;
         self.shared_memory.reset();
         shuffle(warps, linear_index);
         for warp in warps.iter_mut() {

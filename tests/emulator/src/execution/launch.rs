@@ -71,8 +71,8 @@ impl Launch {
         shuffle(&mut order, block_count);
         let next_position = AtomicUsize::new(0);
 
-        // Runs blocks until none is left or `instruction_limit` is reached.
-        let run_blocks = |instruction_limit: u64| {
+        // Runs blocks until none is left or `instruction_budget` is reached.
+        let run_blocks = |instruction_budget: u64| {
             let mut block = Block {
                 launch: self,
                 memory,
@@ -82,11 +82,12 @@ impl Launch {
                     (self.kernel.static_shared_bytes + self.dynamic_shared_bytes) as usize,
                 ),
                 counters: KernelCounters::default(),
+                instruction_limit: 0,
                 dependency_log: DependencyLog::new(has_dependent),
                 pointers: Aligned([ptr::null_mut(); _]),
             };
             let mut warps = block.create_warps();
-            while block.counters.instruction_count < instruction_limit
+            while block.counters.instruction_count < instruction_budget
                 && let Some(&index) = order.get(next_position.fetch_add(1, Ordering::Relaxed))
             {
                 block.run(index, &mut warps).inspect_err(|_| next_position.store(order.len(), Ordering::Relaxed))?;

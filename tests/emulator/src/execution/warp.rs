@@ -116,10 +116,8 @@ impl Warp {
             };
             let mut path = self.paths.remove(index);
             let end = self.paths.get(index).map_or(usize::MAX, |next| next.program_counter);
-            let start = path.program_counter;
-            let result = self.run_path(block, &mut path, end);
+            let result = self.run_path(block, &mut path, end, deadline);
             result.map_err(|error| self.locate_error(error, block, path.program_counter))?;
-            block.counters.instruction_count += (path.program_counter - start) as u64;
         }
         Ok(())
     }
@@ -130,11 +128,13 @@ impl Warp {
         add_location(error, &format!("kernel {}, {source}, block {:?}, warp {}", kernel.name, block.index, self.index))
     }
 
-    /// Runs straight-line code up to the instruction `end`, and adds the paths that continue from there.
-    /// Leaves the program counter of `path` after the last instruction that it executed.
-    fn run_path(&mut self, block: &mut Block, path: &mut Path, end: usize) -> Result {
-        let instructions = &block.launch.kernel.instructions;
-        for instruction in &instructions[path.program_counter..end.min(instructions.len())] {
+    /// Runs `path` until it diverges, stops or reaches the instruction `end`, and adds the paths that continue it.
+    /// After an error, its program counter is that of the failed instruction.
+    fn run_path(&mut self, block: &mut Block, path: &mut Path, end: usize, deadline: u64) -> Result {
+        let instructions = &block.launch.kernel.instructions[..];
+        while path.program_counter != end {
+            let instruction = &instructions[path.program_counter];
+            block.counters.instruction_count += 1;
             let mask = match instruction.guard {
                 None => path.mask,
                 Some((row, true)) => path.mask & self.registers.read_predicate(row),
@@ -159,8 +159,16 @@ impl Warp {
                     path.program_counter += 1;
                     break;
                 }
+                &Action::Branch(target)
+                    if mask == path.mask && self.paths.is_empty() && block.counters.instruction_count < deadline =>
+                {
+                    path.program_counter = target;
+                    continue;
+                }
                 Action::Branch(_) | Action::Exit => {
                     if let Action::Branch(target) = instruction.action {
+                        let is_overdue = block.counters.instruction_count > block.instruction_limit;
+                        ensure!(!is_overdue, LaunchTimeout, "the block is still running after too many instructions");
                         self.add_path(target, mask);
                     }
                     path.mask &= !mask;

@@ -1,9 +1,6 @@
-//! Branches, barriers, fences and `griddepcontrol`.
-
-use std::sync::atomic::{Ordering, fence};
+//! Branches, barriers and `griddepcontrol`.
 
 use super::build_effect;
-use super::memory::is_qualifier;
 use crate::error::{Result, bail, ensure};
 use crate::execution::Action;
 use crate::ptx::Decoder;
@@ -31,13 +28,6 @@ pub fn decode_control(decoder: &mut Decoder) -> Result<Action> {
         "ret" | "exit" => Ok(Action::Exit),
         "trap" => build_effect(|_, _, mask| bail!(LaunchFailed, "lanes {mask:#010x} execute a trap")),
         "bar" | "barrier" => decode_barrier(decoder),
-        "membar" | "fence" => {
-            decoder.ignore_modifiers(|modifier| modifier == "gl" || is_qualifier(modifier));
-            build_effect(|_, _, _| {
-                fence(Ordering::SeqCst);
-                Ok(())
-            })
-        }
         _ if decoder.require_any(&["wait", "launch_dependents"])? == "wait" => build_effect(|warp, block, mask| {
             warp.early_mask &= !mask;
             block.dependency_log.has_waited = true;

@@ -3,7 +3,6 @@
 
 use std::f64::consts::{FRAC_1_SQRT_2, LN_2, LOG2_E};
 
-use super::convert::{round_to_bfloat16, widen_bfloat16};
 use super::{map_binary, map_ternary, map_unary, reject_instruction};
 use crate::error::Result;
 use crate::execution::Action;
@@ -140,9 +139,6 @@ fn decode_float32(decoder: &mut Decoder) -> Result<Action> {
         "rsqrt" => map_float!(map_unary, decoder, |value| value.sqrt().recip()),
         "ex2" => map_float!(map_unary, decoder, |value| compute_exp2(value)),
         "lg2" => map_float!(map_unary, decoder, |value| compute_log2(value)),
-        "tanh" => map_unary(decoder, f32::tanh),
-        "sin" => map_float!(map_unary, decoder, |value| value.sin()),
-        "cos" => map_float!(map_unary, decoder, |value| value.cos()),
         _ => reject_instruction(),
     }
 }
@@ -155,33 +151,6 @@ fn decode_float64(decoder: &mut Decoder) -> Result<Action> {
         "mul" => map_binary(decoder, |left: f64, right: f64| left * right),
         "div" => map_binary(decoder, |left: f64, right: f64| left / right),
         "fma" => map_ternary(decoder, f64::mul_add),
-        "min" => map_binary(decoder, f64::min),
-        "max" => map_binary(decoder, f64::max),
-        "neg" => map_unary(decoder, |value: f64| -value),
-        "abs" => map_unary(decoder, f64::abs),
-        "rcp" => map_unary(decoder, f64::recip),
-        "sqrt" => map_unary(decoder, f64::sqrt),
-        _ => reject_instruction(),
-    }
-}
-
-/// Applies `compute` to both halves. A scalar's reader ignores the high half.
-#[inline(always)]
-fn map_halves<const COUNT: usize>(inputs: [u32; COUNT], compute: impl Fn([f32; COUNT]) -> f32) -> u32 {
-    let compute_half =
-        |shift: u32| round_to_bfloat16(compute(inputs.map(|bits| widen_bfloat16((bits >> shift) as u16))));
-    u32::from(compute_half(16)) << 16 | u32::from(compute_half(0))
-}
-
-fn decode_bfloat16(decoder: &mut Decoder) -> Result<Action> {
-    decoder.take("rn");
-    match decoder.mnemonic {
-        "add" => map_binary(decoder, |left, right| map_halves([left, right], |[left, right]| left + right)),
-        "sub" => map_binary(decoder, |left, right| map_halves([left, right], |[left, right]| left - right)),
-        "mul" => map_binary(decoder, |left, right| map_halves([left, right], |[left, right]| left * right)),
-        "fma" => map_ternary(decoder, |left, right, sum| {
-            map_halves([left, right, sum], |[left, right, sum]| left.mul_add(right, sum))
-        }),
         _ => reject_instruction(),
     }
 }
@@ -190,7 +159,6 @@ pub fn decode_arithmetic(decoder: &mut Decoder, value_type: Type) -> Result<Acti
     match value_type {
         Type::Float(32) => decode_float32(decoder),
         Type::Float(64) => decode_float64(decoder),
-        Type::Bfloat16 | Type::Bfloat16Pair => decode_bfloat16(decoder),
         _ => reject_instruction(),
     }
 }

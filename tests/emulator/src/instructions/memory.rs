@@ -11,12 +11,9 @@ use crate::execution::{
 };
 use crate::ptx::{Decoder, Operand, Type};
 
-/// Cache hints and memory orders, none of which changes what the emulator does.
+/// Cache hints, and `volatile`: none of them changes what the emulator does.
 pub fn is_qualifier(modifier: &str) -> bool {
-    const QUALIFIERS: [&str; 17] = [
-        "ca", "cg", "cs", "lu", "cv", "wb", "wt", "weak", "volatile", "relaxed", "acquire", "release", "acq_rel", "sc",
-        "cta", "gpu", "sys",
-    ];
+    const QUALIFIERS: [&str; 8] = ["ca", "cg", "cs", "lu", "cv", "wb", "wt", "volatile"];
     QUALIFIERS.contains(&modifier) || modifier.starts_with("L1::") || modifier.starts_with("L2::")
 }
 
@@ -125,16 +122,16 @@ pub fn decode_load_or_store(decoder: &mut Decoder) -> Result<Action> {
 /// Serializes atomics between the host threads that run blocks.
 static ATOMIC_LOCK: Mutex<()> = Mutex::new(());
 
-/// `update` maps the old value and the two operands to the new value.
-fn build_atomic<T: Value>(decoder: &mut Decoder, space: Option<Space>, update: fn(T, T, T) -> T) -> Result<Action> {
+/// `update` maps the old value and the operand to the new value.
+fn build_atomic<T: Value>(decoder: &mut Decoder, space: Option<Space>, update: fn(T, T) -> T) -> Result<Action> {
     let output = if decoder.mnemonic == "atom" { decoder.get_operand(0)? } else { &Operand::Name("_") };
     let address_index = usize::from(decoder.mnemonic == "atom");
     let access = Access::new(decoder.get_address(address_index, space)?, AccessKind::Atomic, size_of::<T>());
     let output = decoder.resolve_row(output)?;
-    let (first, last) = (decoder.get_row(address_index + 1)?, decoder.get_row(decoder.operands.len() - 1)?);
+    let input = decoder.get_row(address_index + 1)?;
     build_effect(move |warp, block, mask| {
         let pointers = block.translate(warp, &access, mask, &[])?;
-        let (first, last) = (warp.registers.read::<T>(first), warp.registers.read::<T>(last));
+        let values = warp.registers.read::<T>(input);
         let mut old_values = [T::default(); LANE_COUNT];
         let _guard = (space != Some(Space::Shared)).then(|| ATOMIC_LOCK.lock());
         for lane in iterate_lanes(mask) {
@@ -142,7 +139,7 @@ fn build_atomic<T: Value>(decoder: &mut Decoder, space: Option<Space>, update: f
             // SAFETY: `translate` returns pointers that are valid for one T.
             unsafe {
                 old_values[lane] = pointer.read_unaligned();
-                pointer.write_unaligned(update(old_values[lane], first[lane], last[lane]));
+                pointer.write_unaligned(update(old_values[lane], values[lane]));
             }
         }
         warp.registers.write(output, mask, old_values);
@@ -153,18 +150,11 @@ fn build_atomic<T: Value>(decoder: &mut Decoder, space: Option<Space>, update: f
 pub fn decode_atomic(decoder: &mut Decoder) -> Result<Action> {
     let (space, value_type) = (decoder.take_space(), decoder.take_type()?);
     decoder.ignore_modifiers(is_qualifier);
-    let operation = decoder.require_any(&["add", "min", "max", "and", "or", "xor", "exch", "cas", "inc"])?;
+    let operation = decoder.require_any(&["add", "max"])?;
     ensure!(!matches!(value_type, Type::Float(_)), InvalidPtx, "float atomics make results depend on the block order");
     dispatch_integer!(value_type, T => build_atomic::<T>(decoder, space, match operation {
-        "add" => |old, value, _| old.wrapping_add(value),
-        "min" => |old, value, _| old.min(value),
-        "max" => |old, value, _| old.max(value),
-        "and" => |old, value, _| old & value,
-        "or" => |old, value, _| old | value,
-        "xor" => |old, value, _| old ^ value,
-        "exch" => |_, value, _| value,
-        "cas" => |old, expected, value| if old == expected { value } else { old },
-        _ => |old, limit, _| if old >= limit { 0 } else { old + 1 },
+        "add" => T::wrapping_add,
+        _ => Ord::max,
     }); Unsigned 32 u32, Signed 32 i32, Unsigned 64 u64, Signed 64 i64)
 }
 

@@ -21,7 +21,7 @@ use crate::ptx::{Decoder, Type};
 pub fn decode_action(decoder: &mut Decoder) -> Result<Action> {
     match decoder.mnemonic {
         "add" | "sub" | "mul" | "mad" | "fma" | "div" | "rem" | "min" | "max" | "neg" | "abs" | "copysign" | "rcp"
-        | "sqrt" | "rsqrt" | "ex2" | "lg2" | "tanh" | "sin" | "cos" => match decoder.take_type()? {
+        | "sqrt" | "rsqrt" | "ex2" | "lg2" => match decoder.take_type()? {
             value_type @ (Type::Signed(_) | Type::Unsigned(_)) => integer::decode_arithmetic(decoder, value_type),
             value_type => float::decode_arithmetic(decoder, value_type),
         },
@@ -39,12 +39,10 @@ pub fn decode_action(decoder: &mut Decoder) -> Result<Action> {
         "prefetch" => memory::decode_prefetch(decoder),
         "cp" => async_copy::decode_copy(decoder),
         "shfl" => warp_wide::decode_shuffle(decoder),
-        "vote" | "match" | "redux" | "activemask" => warp_wide::decode_reduction(decoder),
+        "vote" | "match" | "redux" => warp_wide::decode_reduction(decoder),
         "ldmatrix" => tensor_core::decode_matrix_load(decoder),
         "mma" => tensor_core::decode_matrix_multiply(decoder),
-        "bra" | "ret" | "exit" | "trap" | "bar" | "barrier" | "membar" | "fence" | "griddepcontrol" => {
-            control::decode_control(decoder)
-        }
+        "bra" | "ret" | "exit" | "trap" | "bar" | "barrier" | "griddepcontrol" => control::decode_control(decoder),
         _ => reject_instruction(),
     }
 }

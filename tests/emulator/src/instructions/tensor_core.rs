@@ -9,11 +9,11 @@ pub fn decode_matrix_load(decoder: &mut Decoder) -> Result<Action> {
     for modifier in ["sync", "aligned", "m8n8", "b16"] {
         decoder.require_any(&[modifier])?;
     }
-    decoder.require_any(&["x1", "x2", "x4"])?;
+    decoder.require_any(&["x2", "x4"])?;
     let (is_transposed, space) = (decoder.take("trans"), decoder.take_space());
     let outputs = decoder.get_elements(0)?.iter().map(|element| decoder.resolve_row(element));
     let outputs = outputs.collect::<Result<Vec<_>>>()?;
-    ensure!(matches!(outputs.len(), 1 | 2 | 4), InvalidPtx, "expected 1, 2 or 4 destinations, got {}", outputs.len());
+    ensure!(matches!(outputs.len(), 2 | 4), InvalidPtx, "expected 2 or 4 destinations, got {}", outputs.len());
     let access = Access::new(decoder.get_address(1, space)?, AccessKind::Read, 16);
     // Each group of 8 lanes supplies the row addresses of one matrix.
     let address_mask = FULL_MASK >> (LANE_COUNT - 8 * outputs.len());

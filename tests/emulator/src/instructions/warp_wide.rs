@@ -1,6 +1,6 @@
 //! Shuffles, votes and reductions across the lanes of a warp.
 
-use super::{build_compute, reject_instruction};
+use super::reject_instruction;
 use crate::error::Result;
 use crate::execution::{Action, LANE_COUNT, Mask, Registers, Row, build_lanes, build_mask, iterate_lanes};
 use crate::ptx::{Decoder, Type};
@@ -103,10 +103,6 @@ pub fn decode_reduction(decoder: &mut Decoder) -> Result<Action> {
                 let matches = build_lanes(|lane| members[lane] & build_mask(|other| values[other] == values[lane]));
                 registers.write(output, mask, matches);
             })
-        }
-        ("activemask", _) => {
-            let [output] = decoder.get_rows()?;
-            build_compute(move |registers, mask| registers.write(output, mask, [mask; LANE_COUNT]))
         }
         _ => reject_instruction(),
     }

@@ -49,6 +49,8 @@ test_kernel_faults! {
     overrun_shared: CUDA_ERROR_ILLEGAL_ADDRESS, ["offset 256 are outside the 256 bytes of Shared memory"];
     overrun_local: CUDA_ERROR_ILLEGAL_ADDRESS, ["`ld.local", "offset 64 are outside the 64 bytes of Local memory"];
     prefetch_past_end: CUDA_ERROR_ILLEGAL_ADDRESS, ["`prefetch", "outside allocation 0"];
+    bulk_prefetch_past_end: CUDA_ERROR_ILLEGAL_ADDRESS, ["`cp.async.bulk", "272 bytes at offset 0 are outside"];
+    loop_forever: CUDA_ERROR_LAUNCH_TIMEOUT, ["still running"];
     race_on_read: CUDA_ERROR_LAUNCH_FAILED, ["shared-memory race"];
     race_on_reuse: CUDA_ERROR_LAUNCH_FAILED, ["shared-memory race"];
     race_on_write: CUDA_ERROR_LAUNCH_FAILED, ["`st.", "shared-memory race", "was written by warp"];

@@ -84,6 +84,11 @@ KERNEL(skip_shuffle) {
     params.output[threadIdx.x] = __shfl_xor_sync(~0u, params.input[threadIdx.x ^ 1], 1);
 }
 
+KERNEL(loop_forever) {
+    while (params.is_faulty) asm volatile("");
+    params.output[threadIdx.x] = params.input[threadIdx.x];
+}
+
 KERNEL(use_dynamic_shared) {
     extern __shared__ int dynamic_tile[];
     dynamic_tile[threadIdx.x ^ 32] = params.input[threadIdx.x ^ 32];
@@ -129,6 +134,12 @@ KERNEL(race_on_async_copy) {
 
 #if __CUDA_ARCH__ >= 900
 __device__ void wait_for_predecessor() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
+KERNEL(bulk_prefetch_past_end) {
+    const int byte_count = 4 * kThreadCount + 16 * params.is_faulty;
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(params.input), "r"(byte_count));
+    params.output[threadIdx.x] = params.input[threadIdx.x];
+}
 
 KERNEL(store_before_wait) {
     if (params.is_faulty) params.output[threadIdx.x] = 0;
