@@ -122,7 +122,9 @@ struct FloatStep {
 #pragma unroll
         for (int quad = 0; quad < FloatTiles::kQuadCount; ++quad) {
             if constexpr (Source::kIsTransposed) {
-                quads[quad].store(&tile[get_row(quad)][get_column()]);
+                // Element by element, or nvcc keeps `quads` in local memory.
+                const auto values = Quad<float>::generate([&](int index) { return quads[quad][index]; });
+                values.store(&tile[get_row(quad)][get_column()]);
             } else {
 #pragma unroll
                 for (int index = 0; index < kQuadLength; ++index)

@@ -10,6 +10,8 @@
 //
 // The start of the row stays in shared memory. Each pass walks the rest in the direction opposite to the previous
 // one, so that it begins with what is still in L2. All logarithms are to base 2 until the results are written.
+#include <cfloat>
+
 #include "common/packet.cuh"
 #include "common/reduce.cuh"
 
@@ -130,49 +132,57 @@ __device__ inline float compute_log2(float value) {
     return logarithm;
 }
 
-// What one vocabulary entry contributes.
+// What one vocabulary entry contributes. A pass computes only the fields that it reads.
 struct Entry {
     float q, p, log_q;
-    float difference;                  // q - p
-    float log_ratio;                   // log(q / p)
-    float log_q_over_m, log_p_over_m;  // mixture only
-    float gradient_term;               // g
+    float difference;  // q - p
+    float log_ratio;   // log(q / p)
+    float log_q_over_m, log_p_over_m;
 };
 
-// Everything follows from the larger probability and the ratio of the smaller one to it, so nothing underflows
-// inside a logarithm. When the models nearly agree, the divergences are of second order in log(q / p); float32 then
-// needs expm1 and log1p, whereas the rounding of bfloat16 logits exceeds the error of the plain forms.
-template <bool kIsPrecise, bool kIsMixture>
 struct Comparison {
     float scale, beta, student_maximum, teacher_maximum, student_log_sum, teacher_log_sum;
 
+    template <typename T>
     __device__ Entry compare(float student_logit, float teacher_logit) const {
-        Entry entry = {};
-        entry.log_q = fmaf(student_logit - student_maximum, scale, -student_log_sum);
+        const float log_q = fmaf(student_logit - student_maximum, scale, -student_log_sum);
         const float log_p = fmaf(teacher_logit - teacher_maximum, scale, -teacher_log_sum);
-        entry.log_ratio = kIsPrecise ? fmaf((student_logit - teacher_logit) - (student_maximum - teacher_maximum),
-                                            scale, teacher_log_sum - student_log_sum)
-                                     : entry.log_q - log_p;
-        const bool is_student_larger = entry.log_ratio > 0.0f;
-        const float larger = compute_exp2(fmaxf(entry.log_q, log_p)), ratio = compute_exp2(-fabsf(entry.log_ratio));
-        entry.q = is_student_larger ? larger : larger * ratio;
-        entry.p = is_student_larger ? larger * ratio : larger;
-        const float ratio_minus_one = kIsPrecise ? expm1f(-kLn2 * fabsf(entry.log_ratio)) : 0.0f;
-        entry.difference = kIsPrecise ? (is_student_larger ? -larger : larger) * ratio_minus_one : entry.q - entry.p;
-        if constexpr (kIsMixture) {
-            const float smaller_weight = is_student_larger ? beta : 1.0f - beta;
-            const float larger_weight = is_student_larger ? 1.0f - beta : beta;
-            float log_m_over_larger = compute_log2(fmaf(smaller_weight, ratio, larger_weight));
-            if (kIsPrecise && smaller_weight * ratio_minus_one > -0.5f) {
-                log_m_over_larger = kLog2E * log1pf(smaller_weight * ratio_minus_one);
-            }
-            entry.log_q_over_m = fminf(entry.log_ratio, 0.0f) - log_m_over_larger;
-            entry.log_p_over_m = fminf(-entry.log_ratio, 0.0f) - log_m_over_larger;
-            entry.gradient_term = entry.q * entry.log_q_over_m;
+        if constexpr (std::is_same_v<T, float>) {
+            const float logit_difference = (student_logit - teacher_logit) - (student_maximum - teacher_maximum);
+            return compare_precisely(log_q, log_p, fmaf(logit_difference, scale, teacher_log_sum - student_log_sum));
         } else {
-            entry.gradient_term = beta == 0.0f ? entry.difference : entry.q * entry.log_ratio;
+            const float q = compute_exp2(log_q), p = compute_exp2(log_p);
+            // FLT_MIN keeps the logarithm finite where both probabilities underflow.
+            const float log_m = compute_log2(fmaf(beta, p, fmaf(1.0f - beta, q, FLT_MIN)));
+            return {q, p, log_q, q - p, log_q - log_p, log_q - log_m, log_p - log_m};
         }
-        return entry;
+    }
+
+    // When the models nearly agree, the divergences are of second order in `log_ratio`, and the plain forms above
+    // leave an error of 1e-7. Rounding logits to bfloat16 costs more than that, but float32 needs expm1 and log1p.
+    __device__ Entry compare_precisely(float log_q, float log_p, float log_ratio) const {
+        const bool is_student_larger = log_ratio > 0.0f;
+        const float larger = compute_exp2(fmaxf(log_q, log_p)), ratio = compute_exp2(-fabsf(log_ratio));
+        const float ratio_minus_one = expm1f(-kLn2 * fabsf(log_ratio));
+        const float smaller_weight = is_student_larger ? beta : 1.0f - beta;
+        const float larger_weight = is_student_larger ? 1.0f - beta : beta;
+        const float log_m_over_larger = smaller_weight * ratio_minus_one > -0.5f
+                                            ? kLog2E * log1pf(smaller_weight * ratio_minus_one)
+                                            : compute_log2(fmaf(smaller_weight, ratio, larger_weight));
+        return {is_student_larger ? larger : larger * ratio,
+                is_student_larger ? larger * ratio : larger,
+                log_q,
+                (is_student_larger ? -larger : larger) * ratio_minus_one,
+                log_ratio,
+                fminf(log_ratio, 0.0f) - log_m_over_larger,
+                fminf(-log_ratio, 0.0f) - log_m_over_larger};
+    }
+
+    // Returns g - q * offset.
+    template <bool kIsMixture>
+    __device__ float get_gradient_term(const Entry& entry, float offset) const {
+        if (kIsMixture) return entry.q * (entry.log_q_over_m - offset);
+        return beta == 0.0f ? entry.difference - entry.q * offset : entry.q * (entry.log_ratio - offset);
     }
 };
 
@@ -213,7 +223,7 @@ __device__ void compute_divergence(const JsdParams<T>& params) {
             rows[0].find_value(packet, models[0].maximum) == rows[1].find_value(packet, models[1].maximum);
     }
 
-    const Comparison<std::is_same_v<T, float>, kIsMixture> comparison = {
+    const Comparison comparison = {
         scale, beta, models[0].maximum, models[1].maximum, log2f(models[0].sum), log2f(models[1].sum)};
     const int round_count = (packet_count + thread_count - 1) / thread_count;
     enum { kMixtureLoss, kForwardKl, kReverseKl, kEntropy, kGradientTerm, kSumCount };
@@ -224,14 +234,16 @@ __device__ void compute_divergence(const JsdParams<T>& params) {
         const auto student = rows[0].reload(packet), teacher = rows[1].reload(packet);
 #pragma unroll
         for (int index = 0; index < kLength; ++index) {
-            const Entry entry = comparison.compare(student[index], teacher[index]);
+            const Entry entry = comparison.compare<T>(student[index], teacher[index]);
             // The differences sum to 0. With them no term is negative, and an error in a log-sum cancels.
-            sums[kForwardKl] += kLog2E * entry.difference - entry.p * entry.log_ratio;
-            sums[kReverseKl] += entry.q * entry.log_ratio - kLog2E * entry.difference;
+            sums[kForwardKl] = fmaf(kLog2E, entry.difference, fmaf(-entry.p, entry.log_ratio, sums[kForwardKl]));
+            sums[kReverseKl] = fmaf(-kLog2E, entry.difference, fmaf(entry.q, entry.log_ratio, sums[kReverseKl]));
             sums[kEntropy] -= entry.q * entry.log_q;
-            sums[kGradientTerm] += entry.gradient_term;
+            const float term = comparison.get_gradient_term<kIsMixture>(entry, 0.0f);
+            sums[kGradientTerm] += term;
             if (kIsMixture) {
-                sums[kMixtureLoss] += beta * (entry.p * entry.log_p_over_m) + (1.0f - beta) * entry.gradient_term;
+                sums[kMixtureLoss] =
+                    fmaf(beta * entry.p, entry.log_p_over_m, fmaf(1.0f - beta, term, sums[kMixtureLoss]));
             }
         }
     }
@@ -256,8 +268,8 @@ __device__ void compute_divergence(const JsdParams<T>& params) {
         if (packet >= packet_count) continue;
         const auto student = rows[0].reload(packet), teacher = rows[1].reload(packet);
         Packet<T>::generate([&](int index) {
-            const Entry entry = comparison.compare(student[index], teacher[index]);
-            return factor * (entry.gradient_term - entry.q * sums[kGradientTerm]);
+            const Entry entry = comparison.compare<T>(student[index], teacher[index]);
+            return factor * comparison.get_gradient_term<kIsMixture>(entry, sums[kGradientTerm]);
         }).store(params.student_logits + offset + packet * kLength);
     }
 }

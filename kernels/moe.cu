@@ -280,16 +280,22 @@ __device__ void backpropagate_router(const RouterGradientParams<T>& params) {
                                           params.expert_outputs + slot * params.column_count, params.column_count);
         if (get_lane_index() == choice) lane_gradient = dot;
     }
-    if (params.is_normalized) {  // exactly 0 for a single choice, whose weight is exactly 1
-        const float mean = reduce_lanes(is_choice ? lane_gradient * params.weights[offset] : 0.0f, Sum());
-        lane_gradient = (lane_gradient - mean) / reduce_lanes(is_choice ? probability_row[lane_expert] : 0.0f, Sum());
-    }
+    // Normalized weights are a softmax over the selected logits alone, so a single choice gets exactly 0.
+    const float lane_weight = is_choice ? params.weights[offset] : 0.0f;
+    const float weight_dot = reduce_lanes(lane_gradient * lane_weight, Sum());
+    lane_gradient = lane_weight * (lane_gradient - (params.is_normalized ? weight_dot : 0.0f));
 
     float probabilities[RouterTiles::kLaneExpertCount] = {}, gradients[RouterTiles::kLaneExpertCount] = {};
     const float token_share = 1.0f / params.token_count;
+    float shared_dot = 0.0f;
     for_each_lane_expert(params.expert_count, [&](int item, int expert) {
         probabilities[item] = probability_row[expert];
         gradients[item] = token_share * params.probability_gradient[expert];
+        shared_dot += probabilities[item] * gradients[item];
+    });
+    shared_dot = reduce_lanes(shared_dot, Sum()) + (params.is_normalized ? 0.0f : weight_dot);
+    for_each_lane_expert(params.expert_count, [&](int item, int) {
+        gradients[item] = probabilities[item] * (gradients[item] - shared_dot);
     });
     for (int choice = 0; choice < params.top_k; ++choice) {
         const uint32_t selected = __shfl_sync(kFullMask, lane_expert, choice);
@@ -297,11 +303,15 @@ __device__ void backpropagate_router(const RouterGradientParams<T>& params) {
         for_each_lane_expert(params.expert_count,
                              [&](int item, int expert) { gradients[item] += expert == selected ? gradient : 0.0f; });
     }
-    float mean = 0.0f;
-    for_each_lane_expert(params.expert_count, [&](int item, int) { mean += probabilities[item] * gradients[item]; });
-    mean = reduce_lanes(mean, Sum());
+    // The gradients sum to 0. That gives the top expert's without the cancellation of a probability near 1.
+    const uint32_t top_expert = __shfl_sync(kFullMask, lane_expert, 0);
+    float other_sum = 0.0f;
+    for_each_lane_expert(params.expert_count,
+                         [&](int item, int expert) { other_sum += expert == top_expert ? 0.0f : gradients[item]; });
+    other_sum = reduce_lanes(other_sum, Sum());
     for_each_lane_expert(params.expert_count, [&](int item, int expert) {
-        params.logit_gradient[token * params.expert_count + expert] = T(probabilities[item] * (gradients[item] - mean));
+        params.logit_gradient[token * params.expert_count + expert] =
+            T(expert == top_expert ? -other_sum : gradients[item]);
     });
 }
 
@@ -314,7 +324,7 @@ __device__ void backpropagate_router(const RouterGradientParams<T>& params) {
         combine_experts_##suffix(const __grid_constant__ MoveRowsParams<T> params) {            \
         combine_experts(params);                                                                \
     }                                                                                           \
-    extern "C" __global__ void __launch_bounds__(kSegmentThreadCount)                           \
+    extern "C" __global__ void __launch_bounds__(kSegmentThreadCount, 6)                        \
         backpropagate_router_##suffix(const __grid_constant__ RouterGradientParams<T> params) { \
         backpropagate_router(params);                                                           \
     }

@@ -117,13 +117,17 @@ struct NormGradientParams {
 };
 static_assert(sizeof(NormGradientParams<float>) == 56);
 
-// The grid is persistent, so that the weight's gradient is summed in registers.
+// The grid is persistent, so that the weight's gradient is summed in shared memory, where each thread has its own
+// columns until the end.
 template <typename T>
 __device__ void backpropagate_rms_norm(const NormGradientParams<T>& params) {
     const RowShare share(params.hidden_size, params.row_thread_count);
     Quad<T> weight[NormTiles::kQuadCount];
     share.load(weight, params.weight, true);
-    float weight_gradient[NormTiles::kQuadCount][kQuadLength] = {};
+    extern __shared__ float4 shared_memory[];
+    float* row_sums = reinterpret_cast<float*>(shared_memory);  // [share.row_count, hidden_size]
+    float* weight_gradient = row_sums + share.row_index * params.hidden_size;
+    share.store(weight_gradient, true, [](int, int) { return 0.0f; });
 
     for (int first_row = blockIdx.x * share.row_count, parity = 0; first_row < params.row_count;
          first_row += gridDim.x * share.row_count, parity ^= 1) {
@@ -143,21 +147,19 @@ __device__ void backpropagate_rms_norm(const NormGradientParams<T>& params) {
         share.average(means, parity);
         const float inverse_rms = is_valid ? rsqrtf(means[0] + params.epsilon) : 0.0f;
         const float projection = means[1] * inverse_rms * inverse_rms;
-        for_each_element([&](int quad, int index) {
-            weight_gradient[quad][index] += gradient[quad][index] * (input[quad][index] * inverse_rms);
-        });
         const auto get_result = [&](int quad, int index) {
             const float projected = gradient[quad][index] * weight[quad][index] - input[quad][index] * projection;
             return fmaf(inverse_rms, projected, residual_gradient[quad][index]);
         };
         share.store(params.residual_gradient + offset, is_valid, get_result);
         share.store(params.gradient + offset, is_valid, get_result);
+        Quad<float> sums[NormTiles::kQuadCount];
+        share.load(sums, weight_gradient, true);
+        share.store(weight_gradient, true, [&](int quad, int index) {
+            return sums[quad][index] + gradient[quad][index] * (input[quad][index] * inverse_rms);
+        });
     }
 
-    extern __shared__ float4 shared_memory[];
-    float* row_sums = reinterpret_cast<float*>(shared_memory);  // [share.row_count, hidden_size]
-    share.store(row_sums + share.row_index * params.hidden_size, true,
-                [&](int quad, int index) { return weight_gradient[quad][index]; });
     __syncthreads();
     for (int column = threadIdx.x; column < params.hidden_size; column += blockDim.x) {
         float sum = 0.0f;

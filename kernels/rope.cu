@@ -7,7 +7,8 @@ struct RopeTiles {
     static constexpr int kThreadCount = kWarpCount * kWarpSize;
     // Heads whose loads a lane has in flight.
     static constexpr int kBatchSize = 2;
-    // Persistent blocks on a multiprocessor.
+    // Blocks on a multiprocessor; those of the norm's backward pass are persistent.
+    static constexpr int kBlockCount = 5;
     static constexpr int kBackwardBlockCount = 3;
 };
 
@@ -217,11 +218,11 @@ __device__ void backpropagate_norm_rope(const RopeParams<T>& params) {
 }
 
 #define DEFINE_KERNELS(T, suffix)                                                                         \
-    extern "C" __global__ void __launch_bounds__(RopeTiles::kThreadCount)                                 \
+    extern "C" __global__ void __launch_bounds__(RopeTiles::kThreadCount, RopeTiles::kBlockCount)         \
         apply_rope_##suffix(const __grid_constant__ RopeParams<T> params) {                               \
         rotate_heads<false>(params);                                                                      \
     }                                                                                                     \
-    extern "C" __global__ void __launch_bounds__(RopeTiles::kThreadCount)                                 \
+    extern "C" __global__ void __launch_bounds__(RopeTiles::kThreadCount, RopeTiles::kBlockCount)         \
         backpropagate_rope_##suffix(const __grid_constant__ RopeParams<T> params) {                       \
         rotate_heads<true>(params);                                                                       \
     }                                                                                                     \

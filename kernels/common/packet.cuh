@@ -1,5 +1,6 @@
 // The unit of access of the streaming kernels, and the division of rows among warps.
 #pragma once
+#include <cstring>
 #include <type_traits>
 
 #include "types.cuh"
@@ -47,12 +48,11 @@ struct Packet {
         return packet;
     }
 
+    // As one integer: nvcc sometimes splits the store of a `uint4` into four.
     __device__ void store(T* address) const {
-        if constexpr (kWordCount == 4) {
-            *reinterpret_cast<uint4*>(address) = make_uint4(words[0], words[1], words[2], words[3]);
-        } else {
-            *reinterpret_cast<uint2*>(address) = make_uint2(words[0], words[1]);
-        }
+        std::conditional_t<kWordCount == 4, unsigned __int128, uint64_t> bits;
+        memcpy(&bits, words, sizeof(bits));
+        *reinterpret_cast<decltype(bits)*>(address) = bits;
     }
 
     __device__ float operator[](int index) const {

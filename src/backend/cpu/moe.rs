@@ -161,6 +161,10 @@ pub fn backpropagate_router(access: &Access, arguments: &RouterGradient) -> Resu
         for ((&expert, weight), weight_gradient) in expert_ids.iter().zip(weights).zip(weight_gradients) {
             gradient[expert as usize] += weight * (weight_gradient - if is_normalized { weight_dot } else { 0.0 });
         }
+        // The gradients sum to 0. That gives the top expert's without the cancellation of a probability near 1.
+        let top_expert = expert_ids[0] as usize;
+        gradient[top_expert] = 0.0;
+        gradient[top_expert] = -gradient.iter().sum::<f32>();
     });
     Ok(())
 }
