@@ -8,6 +8,8 @@ use crate::backend::DType::F32;
 use crate::backend::Tensor;
 use crate::backend::operations::{Divergence, DivergenceRow, FillZero};
 
+const GRADIENT_SCALE: f32 = 0.125;
+
 #[derive(Clone, Copy)]
 struct Settings {
     vocab_size: usize,
@@ -35,6 +37,12 @@ pub(super) fn add_cases(table: &mut CaseTable) {
             let settings = Settings { vocab_size, beta, temperature, amplitude, has_gradient };
             table.add(Check, name, move |harness| run_generated(harness, row_count, settings));
         }
+    }
+    for beta in [0.0, 0.3, 1.0] {
+        let settings = Settings { vocab_size: 331, beta, temperature: 1.0, amplitude: 8.0, has_gradient: true };
+        table.add(Check, format!("divergence/nearly-equal-beta{beta}"), move |harness| {
+            run_nearly_equal(harness, settings)
+        });
     }
     let settings = Settings { vocab_size: 3, beta: 0.5, temperature: 1.0, amplitude: 1.0, has_gradient: true };
     table.add(Check, "divergence/underflowing-mixture", move |harness| {
@@ -78,6 +86,54 @@ fn run_generated(harness: &Harness, row_count: usize, settings: Settings) -> Res
     record_rows(harness, "", &run_divergence(harness, &student, &teacher, settings)?, &student, settings)
 }
 
+/// The divergence is of second order in the difference of the logits, so the plain float32 formula loses most of
+/// its digits. The expected values come from float64 instead.
+fn run_nearly_equal(harness: &Harness, settings: Settings) -> Result<()> {
+    let Settings { vocab_size, amplitude, .. } = settings;
+    // bfloat16 would round a difference of 0.01 away.
+    let difference = if harness.device.dtype() == F32 { 0.01 } else { 0.5 };
+    let logits = harness.generate_values(9 * vocab_size, amplitude);
+    let noise = harness.generate_values(logits.len(), difference);
+    let student = upload_padded(harness, &logits, vocab_size)?;
+    let shifted: Vec<f32> = logits.iter().zip(noise).map(|(logit, noise)| logit + noise).collect();
+    let teacher = upload_padded(harness, &shifted, vocab_size)?;
+    let (student_rows, teacher_rows) =
+        (harness.device.download_floats(&student)?, harness.device.download_floats(&teacher)?);
+    let results = run_divergence(harness, &student, &teacher, settings)?;
+    if harness.is_reference() {
+        let mut rows = harness.device.download::<DivergenceRow>(&results)?;
+        let mut gradients = student_rows.clone();
+        for (index, row) in rows.iter_mut().enumerate() {
+            let columns = index * student.row_stride()..index * student.row_stride() + vocab_size;
+            let logits = [&student_rows[columns.clone()], &teacher_rows[columns.clone()]];
+            compute_precise_row(row, &mut gradients[columns], logits, settings.beta.into());
+        }
+        harness.device.upload(&results, &rows)?;
+        harness.device.upload_floats(&student, &gradients)?;
+    }
+    record_rows(harness, "", &results, &student, settings)
+}
+
+/// Computes the divergences and the gradient from the student's and the teacher's `logits`, at temperature 1.
+fn compute_precise_row(row: &mut DivergenceRow, gradient: &mut [f32], logits: [&[f32]; 2], beta: f64) {
+    let [q, p] = logits.map(|logits| {
+        let powers = logits.iter().map(|&logit| f64::from(logit).exp());
+        let sum: f64 = powers.clone().sum();
+        powers.map(|power| power / sum).collect::<Vec<_>>()
+    });
+    let m: Vec<f64> = q.iter().zip(&p).map(|(q, p)| beta * p + (1.0 - beta) * q).collect();
+    let compute_kl = |x: &[f64], y: &[f64]| x.iter().zip(y).map(|(x, y)| x * (x / y).ln()).sum::<f64>();
+    let (teacher_weight, student_weight) =
+        if beta == 0.0 || beta == 1.0 { (1.0 - beta, beta) } else { (beta, 1.0 - beta) };
+    let student_kl = compute_kl(&q, &m);
+    row.loss = (teacher_weight * compute_kl(&p, &m) + student_weight * student_kl) as f32;
+    (row.forward_kl, row.reverse_kl) = (compute_kl(&p, &q) as f32, compute_kl(&q, &p) as f32);
+    for (gradient, ((q, p), m)) in gradient.iter_mut().zip(q.iter().zip(&p).zip(&m)) {
+        let derivative = if beta == 0.0 { q - p } else { student_weight * q * ((q / m).ln() - student_kl) };
+        *gradient = GRADIENT_SCALE * derivative as f32;
+    }
+}
+
 /// Rows beyond 2^31 elements must give what they give alone, which is how the reference computes them.
 fn run_large(harness: &Harness, settings: Settings) -> Result<()> {
     let (device, Settings { vocab_size, amplitude, .. }) = (harness.device, settings);
@@ -107,7 +163,7 @@ fn run_divergence(harness: &Harness, student: &Tensor, teacher: &Tensor, setting
         teacher_logits: &teacher.slice_columns(0..settings.vocab_size),
         beta: settings.beta,
         temperature: settings.temperature,
-        gradient_scale: settings.has_gradient.then_some(0.125),
+        gradient_scale: settings.has_gradient.then_some(GRADIENT_SCALE),
     };
     let cost = Cost::count_bytes([student, student, teacher]);
     harness.run("compute_divergence", cost, &|device| device.compute_divergence(&arguments))?;

@@ -41,6 +41,8 @@ pub(super) fn add_cases(table: &mut CaseTable) {
         (Check, vec![3, 0, 20, 1], 64, 4864),
         (Check, vec![0, 9, 0, 33], 2432, 96),
         (Check, vec![0, 7, 0], 768, 264),
+        // Enough blocks for the large tiles of a GPU with 132 multiprocessors.
+        (Check, [[300, 0, 128, 129].as_slice(), &[57; 32]].concat(), 264, 328),
         // The teacher of the `opd` and `opd-wide` workloads.
         (Benchmark, vec![200, 262, 215, 245], 768, 4864),
         (Benchmark, vec![200, 262, 215, 245], 2432, 768),

@@ -24,6 +24,9 @@ pub(super) fn add_cases(table: &mut CaseTable) {
         (Check, 300, 4, 2, 32, true),
         (Check, 9, 128, 8, 2048, true),
         (Check, 150, 128, 8, 16, false),
+        (Check, 11, 256, 8, 1032, true),
+        // Several tokens in each chunk of the counting sort.
+        (Check, 8501, 5, 2, 8, false),
         (Benchmark, 922, 4, 1, 768, true),
         (Benchmark, 29504, 4, 1, 768, true),
         (Benchmark, 4096, 128, 8, 2048, true),

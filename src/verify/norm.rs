@@ -12,7 +12,8 @@ const EPSILON: f32 = 1e-6;
 pub(super) fn add_cases(table: &mut CaseTable) {
     let shapes = [
         (Check, 1, 8, 1.0),
-        (Check, 1031, 40, 1.0),
+        // More rows than the persistent grid of the backward pass holds at once.
+        (Check, 4301, 40, 1.0),
         (Check, 37, 576, 1.0),
         (Check, 131, 768, 1.0),
         // Small enough for epsilon to matter.
@@ -20,6 +21,8 @@ pub(super) fn add_cases(table: &mut CaseTable) {
         (Check, 9, 1024, 1e12),
         (Check, 19, 2048, 1.0),
         (Check, 3, 4096, 1.0),
+        (Check, 3, 5120, 1.0),
+        (Check, 2, 8192, 1.0),
         (Benchmark, 922, 768, 1.0),
         (Benchmark, 29504, 768, 1.0),
         (Benchmark, 16384, 2048, 1.0),

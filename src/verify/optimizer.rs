@@ -12,7 +12,7 @@ const ADAMW: UpdateRule = UpdateRule::AdamW { beta1: 0.9, beta2: 0.999, epsilon:
 const GRADIENT_AMPLITUDES: [f32; 6] = [1.0, 1e-3, f32::NAN, 1e30, 1e-8, 1e3];
 
 pub(super) fn add_cases(table: &mut CaseTable) {
-    for (purpose, count) in [(Check, 8), (Check, 1000), (Check, 1_000_008), (Benchmark, 1 << 26)] {
+    for (purpose, count) in [(Check, 8), (Check, 1003), (Check, 1_000_008), (Benchmark, 1 << 26)] {
         table.add(purpose, format!("squared_norm/{count}"), move |harness| {
             let (output, input) = (&harness.device.allocate(F32, 1, 1)?, &harness.create_random(F32, 1, count, 3.0)?);
             harness.run("compute_squared_norm", Cost::count_bytes([input]), &|device| {

@@ -10,7 +10,7 @@ use crate::model::config::RopeConfig;
 
 pub(super) fn add_cases(table: &mut CaseTable) {
     let shapes = [
-        (Check, (2, 1, 32), vec![1, 257, 17], 1.0),
+        (Check, (2, 1, 32), vec![1, 1601, 17], 1.0),
         (Check, (9, 3, 64), vec![17, 1, 40], 1.0),
         (Check, (8, 4, 96), vec![5, 64], 1.0),
         (Check, (7, 1, 128), vec![3, 18], 1e6),

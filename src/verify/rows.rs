@@ -9,7 +9,7 @@ use crate::backend::operations::{AddBias, BiasGradient, FillZero, GatherRows, NO
 
 pub(super) fn add_cases(table: &mut CaseTable) {
     for (purpose, row_count, size) in
-        [(Check, 1, 8), (Check, 37, 40), (Check, 131, 576), (Check, 9, 2048), (Benchmark, 32768, 1024)]
+        [(Check, 1, 8), (Check, 1031, 40), (Check, 131, 576), (Check, 9, 2048), (Benchmark, 32768, 1024)]
     {
         let shape = format!("{row_count}x{size}");
         table.add(purpose, format!("fill_zero/{shape}"), move |harness| run_fill_zero(harness, row_count * size));

@@ -12,6 +12,7 @@ mod gradients;
 #[cfg(feature = "hub")]
 mod hub;
 mod interoperability;
+mod kernels;
 mod opd;
 mod original;
 mod render;
