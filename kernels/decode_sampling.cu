@@ -159,17 +159,15 @@ struct AdvanceRowsParams {
     const void* embedding;
     const void* norm_weight;
     const uint32_t* token_flags;
-    PrefetchRange prefetch;
     int hidden_size, completion_stride;
     int has_sample;  // 0 before the first token of a call, which only embeds
     int padding;
 };
-static_assert(sizeof(AdvanceRowsParams) == 112);
+static_assert(sizeof(AdvanceRowsParams) == 88);
 
 // One block per row: appends the sampled token, and embeds it as the first layer's input.
 template <typename T>
 __device__ inline void advance_rows(const AdvanceRowsParams& params) {
-    prefetch_to_l2(params.prefetch);
     DecodeRow row = params.rows[blockIdx.x];
     wait_for_previous_kernel();
     const bool has_sample = params.has_sample && !row.is_finished();

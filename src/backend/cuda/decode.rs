@@ -12,6 +12,10 @@ const MAX_SPLIT_COUNT: usize = 4;
 /// Query heads that one attention block serves.
 const BLOCK_HEAD_COUNT: usize = 8;
 const FILTER_THREAD_COUNT: usize = 1024;
+/// A kernel prefetches the weights of the launch this far ahead: the next launch is already loading its own.
+const PREFETCH_DISTANCE: usize = 2;
+/// A quarter of an H100's L2.
+const MAX_PREFETCH_BYTE_COUNT: usize = 12 << 20;
 
 define_params! {
     struct PrefetchRange: 24 {
@@ -78,7 +82,7 @@ define_params! {
 }
 
 define_params! {
-    struct AdvanceRowsParams: 112 {
+    struct AdvanceRowsParams: 88 {
         rows: u64,
         completions: u64,
         samples: u64,
@@ -88,7 +92,6 @@ define_params! {
         embedding: u64,
         norm_weight: u64,
         token_flags: u64,
-        prefetch: PrefetchRange,
         hidden_size: u32,
         completion_stride: u32,
         has_sample: u32,
@@ -205,12 +208,11 @@ impl TokenPlanner<'_> {
 
     /// Returns the weights that the next launch, on `grid`, prefetches for a later one.
     fn get_prefetch_range(&self, grid: Grid) -> PrefetchRange {
-        let distance = tune("T_DIST", 2);
-        let index = (self.launches.len() + distance).checked_rem(self.streamed_weights.len()).filter(|_| distance > 0);
+        let index = (self.launches.len() + PREFETCH_DISTANCE).checked_rem(self.streamed_weights.len());
         let Some(weight) = index.and_then(|index| self.streamed_weights[index]) else {
             return PrefetchRange::default();
         };
-        let byte_count = weight.byte_count().min(tune("T_PREMB", 12) << 20);
+        let byte_count = weight.byte_count().min(MAX_PREFETCH_BYTE_COUNT);
         let bytes_per_block = byte_count.div_ceil(grid.block_counts.iter().product()).next_multiple_of(128);
         PrefetchRange {
             address: weight.address(),
@@ -270,7 +272,7 @@ impl TokenPlanner<'_> {
         let fits = |count: &usize| {
             can_merge && count * row_count * head_block_count <= self.backend.limits.multiprocessor_count
         };
-        let split_count = tune("T_SPLIT", [MAX_SPLIT_COUNT, 2].into_iter().find(fits).unwrap_or(1));
+        let split_count = [MAX_SPLIT_COUNT, 2].into_iter().find(fits).unwrap_or(1);
         let grid = Grid::new([row_count, head_block_count, split_count], THREAD_COUNT);
         let params = DecodeAttentionParams {
             output: context,
@@ -362,7 +364,6 @@ impl TokenPlanner<'_> {
             embedding: weights.embedding.address(),
             norm_weight: weights.layers[0].attention_norm.address(),
             token_flags: token_flags.address(),
-            prefetch: PrefetchRange::default(),
             hidden_size: weights.embedding.column_count() as u32,
             completion_stride: completions.column_count() as u32,
             has_sample: u32::from(has_sample),

@@ -9,7 +9,11 @@ use crate::backend::{DType, Tensor};
 
 pub const THREAD_COUNT: usize = 256;
 /// Rows of the batch in one tile.
-pub const TILE_ROW_COUNT: usize = 8;
+const TILE_ROW_COUNT: usize = 8;
+/// A larger batch takes the kernels whose blocks have several tiles.
+const MAX_NARROW_ROW_COUNT: usize = 16;
+/// The part of a row that four lanes load at once.
+const CHUNK_BYTE_COUNT: usize = 64;
 /// The dynamic shared memory in which a block merges attention splits; it must leave room for a second block.
 pub const MAX_MERGE_BYTE_COUNT: usize = 40 << 10;
 
@@ -52,18 +56,6 @@ define_params! {
     }
 }
 
-/// One of the shapes that the kernel is compiled for.
-#[derive(Clone, Copy)]
-struct Tiling {
-    input: &'static str,
-    /// Groups of 8 weight rows per block.
-    group_count: usize,
-    /// Chunks of 64 bytes per warp and pass.
-    chunk_count: usize,
-    /// Tiles of batch rows per block.
-    tile_count: usize,
-}
-
 /// A projection whose tiling is chosen, so that its block count is known.
 pub struct Projection {
     pub params: ProjectionParams,
@@ -73,11 +65,7 @@ pub struct Projection {
 
 /// Returns the shared memory that a block needs to merge attention splits of `input_size` operands.
 pub fn get_merge_byte_count(row_count: usize, input_size: usize, dtype: DType) -> usize {
-    row_count.min(TILE_ROW_COUNT) * (input_size * dtype.get_size() + 64)
-}
-
-pub fn tune(name: &str, default: usize) -> usize {
-    std::env::var(name).map_or(default, |value| value.parse().unwrap())
+    row_count.min(TILE_ROW_COUNT) * (input_size * dtype.get_size() + CHUNK_BYTE_COUNT)
 }
 
 impl CudaBackend {
@@ -92,30 +80,23 @@ impl CudaBackend {
         let (row_count, input_size) = (params.row_count as usize, weight.column_count());
         let weight_count = weight.row_count() / expert_count.unwrap_or(1);
         let is_bf16 = weight.dtype() == DType::Bf16;
-        let tile_count =
-            if is_bf16 && row_count > tune("T_WIDE", 16) && expert_count.is_none() && params.split_count < 2 {
-                4
-            } else {
-                1
-            };
+        let is_wide = is_bf16 && row_count > MAX_NARROW_ROW_COUNT && expert_count.is_none() && params.split_count < 2;
+        let tile_count = if is_wide { 4 } else { 1 };
         let row_block_count = row_count.div_ceil(TILE_ROW_COUNT * tile_count);
         // One block for each SM, if its registers hold that many weight rows.
-        let ideal_count = (weight_count * row_block_count * 10)
-            .div_ceil(self.limits.multiprocessor_count * tune("T_FILL", 10))
-            .max(tune("T_MINROWS", 4));
-        let is_long = input_size * weight.dtype().get_size() > 4 * 64 * THREAD_COUNT / 32;
+        let ideal_count = (weight_count * row_block_count).div_ceil(self.limits.multiprocessor_count).max(4);
+        let is_long = input_size * weight.dtype().get_size() > 4 * CHUNK_BYTE_COUNT * THREAD_COUNT / 32;
+        // The compiled shapes: groups of 8 weight rows per block, and chunks per warp and pass.
         let (input, group_count, chunk_count) = match () {
             () if expert_count.is_some() => ("experts", 2, 4),
             () if params.split_count > 1 => ("splits", 1, 8),
-            () if tile_count > 1 && is_long => ("plain", 2, 10),
-            () if tile_count > 1 => ("plain", 4, 4),
+            () if is_wide && is_long => ("plain", 2, 10),
             () if is_long && ideal_count <= 16 => ("plain", 1, 12),
-            () if is_bf16 && ideal_count <= tune("T_SMALL", 16) => ("plain", 2, 4),
+            () if is_bf16 && !is_wide && ideal_count <= 16 => ("plain", 2, 4),
             () => ("plain", 4, 4),
         };
-        let tiling = Tiling { input, group_count, chunk_count, tile_count };
         // Even, so that a gate row and its up row are in one block.
-        let block_weight_count = ideal_count.next_multiple_of(2).min(8 * tiling.group_count);
+        let block_weight_count = ideal_count.next_multiple_of(2).min(8 * group_count);
         let is_gated = epilogue == Epilogue::Gated;
         let block_counts = [
             weight_count.div_ceil(block_weight_count),
@@ -134,7 +115,6 @@ impl CudaBackend {
         if epilogue == Epilogue::Residual {
             params.square_count = block_counts[0] as u32;
         }
-        let Tiling { input, group_count, chunk_count, tile_count } = tiling;
         let name = format!("project_{input}_{group_count}x{chunk_count}x{tile_count}_{}", get_suffix(weight));
         Projection { params, grid, name }
     }
