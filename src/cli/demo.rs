@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use clap::{Args, Parser};
+use clap::{Args, Parser, ValueEnum};
 use serde_json::json;
 
 use super::arguments::ComputeArguments;
@@ -16,8 +16,8 @@ use crate::train::read_evaluations;
 /// One a line. A tenth of the 160 is held out.
 const PROMPTS: &str = include_str!("demo_prompts.txt");
 
-/// One epoch. Short completions keep a step at a few seconds on two cores. Several generations a prompt lower the variance of
-/// the held-out divergence.
+/// One epoch. Short completions keep a step at a few seconds on two cores. Several generations a prompt
+/// lower the variance of the held-out divergence.
 const FLAGS: &str = "--student HuggingFaceTB/SmolLM2-135M-Instruct --teacher HuggingFaceTB/SmolLM2-360M-Instruct \
     --eval-fraction 0.1 --max-steps 36 --batch-size 4 --num-generations 2 --max-gen-len 32 --beta 1 \
     --lr 5e-5 --warmup-steps 3";
@@ -51,7 +51,9 @@ impl DemoArguments {
             write_file(&data_path, rows.collect::<String>())?;
         }
         let (data, seed) = (quote_for_shell(&data_path.to_string_lossy()), self.compute.seed);
-        println!("retort opd {FLAGS} --seed {seed} --data {data}");
+        let dtype = self.compute.dtype.and_then(|dtype| dtype.to_possible_value());
+        let dtype_flag = dtype.map(|dtype| format!(" --dtype {}", dtype.get_name())).unwrap_or_default();
+        println!("retort opd {FLAGS}{dtype_flag} --seed {seed} --data {data}");
 
         let mut arguments = OpdCommand::try_parse_from(["opd"].into_iter().chain(FLAGS.split(' ')))?.arguments;
         arguments.compute = self.compute;

@@ -92,10 +92,16 @@ fn check_only_exported_files(directory: &Path) -> Result<()> {
         let name = path.file_name().unwrap_or_default().to_string_lossy();
         let is_exported =
             AUXILIARY_FILE_NAMES.iter().chain(&[CONFIG_NAME, SAFETENSORS_NAME]).any(|known| name == *known)
-                || (name.starts_with(&format!("{PTH_STEM}_")) && name.ends_with(".pth"));
+                || is_exported_pth_name(&name);
         if !is_exported || path.is_dir() {
             bail!("--overwrite would delete {}, which export did not write; choose another --out", path.display());
         }
     }
     Ok(())
+}
+
+/// Matches `model_HIDDEN[_moe].pth`, and not a user's `model_best.pth`.
+fn is_exported_pth_name(name: &str) -> bool {
+    let sizes = name.strip_prefix(PTH_STEM).and_then(|rest| rest.strip_prefix('_')?.strip_suffix(".pth"));
+    sizes.is_some_and(|sizes| sizes.strip_suffix("_moe").unwrap_or(sizes).parse::<usize>().is_ok())
 }

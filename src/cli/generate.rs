@@ -56,14 +56,14 @@ impl GenerateArguments {
             return generator.stream_completion(prompt, &mut std::io::stdout());
         }
         let RowOutputArguments { out, overwrite } = self.output;
-        let Some(tally) = generator.write_rows(self.batch_size, out.as_deref(), overwrite)? else { return Ok(()) };
+        let Some(counts) = generator.write_rows(self.batch_size, out.as_deref(), overwrite)? else { return Ok(()) };
         let totals = format!(
             "accuracy {:.4} ({} of {} completions), pass@{} {:.4}",
-            tally.get_accuracy(),
-            tally.correct_count,
-            tally.completion_count,
+            counts.get_accuracy(),
+            counts.correct_count,
+            counts.completion_count,
             settings.sampling.num_generations,
-            tally.get_pass_at_k()
+            counts.get_pass_at_k()
         );
         // Without --out, standard output carries the rows.
         if out.is_some() {

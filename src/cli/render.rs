@@ -106,7 +106,7 @@ fn print_sequence(tokenizer: &Tokenizer, row_number: usize, prompt: &[u32], comp
 }
 
 /// Keeps text from data or a model from sending commands to the terminal.
-pub fn escape_control_characters(text: &str) -> String {
+fn escape_control_characters(text: &str) -> String {
     let mut escaped = String::with_capacity(text.len());
     for character in text.chars() {
         if character.is_control() && !matches!(character, '\n' | '\t') {

@@ -101,7 +101,14 @@ fn parse_message(item: &Value) -> Result<JsonObject> {
         Some(other) => bail!("content is {}; expected a string", abbreviate_value(other)),
     }
     match parse_list("tool_calls", message.get("tool_calls"))? {
-        Some(tool_calls) => message["tool_calls"] = tool_calls,
+        Some(tool_calls) => {
+            // A template prints a missing name as nothing.
+            let has_name = |call: &&Value| call["name"].is_string() || call["function"]["name"].is_string();
+            if let Some(call) = tool_calls.as_array().into_iter().flatten().find(|call| !has_name(call)) {
+                bail!("tool_calls contains {}; expected an object with name or function.name", abbreviate_value(call));
+            }
+            message["tool_calls"] = tool_calls;
+        }
         None => drop(message.shift_remove("tool_calls")),
     }
     Ok(message)

@@ -95,7 +95,7 @@ struct RowReport {
 
 /// How many rows have some property, and the first of them.
 #[derive(Default)]
-struct RowTally {
+struct RowCounter {
     count: usize,
     first: Option<Location>,
 }
@@ -103,7 +103,7 @@ struct RowTally {
 /// Reads, validates and tokenizes every row of `paths`. The error of the first invalid row names its line.
 pub fn load_examples(paths: &[PathBuf], pipeline: &TextPipeline, settings: &ExampleSettings) -> Result<ExampleSet> {
     let mut examples = Vec::new();
-    let mut tallies: [RowTally; 4] = Default::default();
+    let mut counters: [RowCounter; 4] = Default::default();
     let (mut first_hash, mut are_completions_equal) = (None, true);
     let mut encode_chunk = |chunk: &mut Vec<Record>| -> Result<()> {
         let results: Vec<_> = chunk.par_iter().map(|record| encode_row(&record.fields, pipeline, settings)).collect();
@@ -118,9 +118,9 @@ pub fn load_examples(paths: &[PathBuf], pipeline: &TextPipeline, settings: &Exam
                 report.differs_for_teacher,
                 report.has_own_system_turn,
             ];
-            for (tally, _) in tallies.iter_mut().zip(flags).filter(|(_, flag)| *flag) {
-                tally.count += 1;
-                tally.first.get_or_insert_with(|| location.clone());
+            for (counter, _) in counters.iter_mut().zip(flags).filter(|(_, flag)| *flag) {
+                counter.count += 1;
+                counter.first.get_or_insert_with(|| location.clone());
             }
         }
         Ok(())
@@ -148,7 +148,7 @@ pub fn load_examples(paths: &[PathBuf], pipeline: &TextPipeline, settings: &Exam
         "prompts are rendered differently by the teacher's own template (--chat-template teacher uses it)".to_owned(),
         "rows keep their own system turn instead of --system".to_owned(),
     ];
-    let notices = tallies.into_iter().zip(descriptions).filter_map(|(RowTally { count, first }, description)| {
+    let notices = counters.into_iter().zip(descriptions).filter_map(|(RowCounter { count, first }, description)| {
         Some(format!("{count} of {row_count} {description}; the first is {}", first?))
     });
     Ok(ExampleSet { examples, notices: notices.collect() })

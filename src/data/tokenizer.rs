@@ -112,11 +112,6 @@ impl Vocabulary {
         Some(&self.tokens[index].1)
     }
 
-    /// Returns the highest id plus one.
-    pub fn get_id_limit(&self) -> usize {
-        self.tokens.last().map_or(0, |(id, _)| *id as usize + 1)
-    }
-
     /// Returns, for each id below `vocab_size`, whether it has a token and so may be sampled.
     pub fn create_token_mask(&self, vocab_size: usize) -> Vec<bool> {
         (0..vocab_size as u32).map(|id| self.get_token(id).is_some()).collect()

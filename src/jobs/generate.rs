@@ -6,7 +6,7 @@ use std::path::Path;
 use anyhow::Result;
 use indicatif::ProgressBar;
 
-use super::sampling::{AccuracyTally, MAX_WAVE_SIZE, SamplingSettings};
+use super::sampling::{AccuracyCounts, MAX_WAVE_SIZE, SamplingSettings};
 use crate::backend::Device;
 use crate::console::{add_progress_bar, print_notice, print_warning};
 use crate::data::examples::{ExampleSettings, encode_prompt, load_examples};
@@ -61,7 +61,12 @@ impl<'a> Generator<'a> {
     }
 
     /// Writes a row for each generation of each data row. Returns the totals if the rows have answers.
-    pub fn write_rows(&self, batch_size: usize, path: Option<&Path>, overwrite: bool) -> Result<Option<AccuracyTally>> {
+    pub fn write_rows(
+        &self,
+        batch_size: usize,
+        path: Option<&Path>,
+        overwrite: bool,
+    ) -> Result<Option<AccuracyCounts>> {
         let GenerateSettings { sampling, seed, .. } = self.settings;
         let mut writer =
             RowWriter::create(path, overwrite, &[&sampling.data[..], &self.pipeline.input_paths].concat())?;
@@ -71,7 +76,7 @@ impl<'a> Generator<'a> {
         set.notices.iter().for_each(print_warning);
         let examples = set.examples;
         let max_prompt_length = examples.iter().map(|example| example.prompt.len()).max().unwrap_or(1);
-        let (mut tally, mut truncated_count) = (AccuracyTally::default(), 0);
+        let (mut counts, mut truncated_count) = (AccuracyCounts::default(), 0);
         // Rows on a terminal would interleave with the bar.
         let bar = path.map_or_else(ProgressBar::hidden, |_| add_progress_bar(ProgressBar::new(examples.len() as u64)));
         self.run_with_rollout(
@@ -86,13 +91,15 @@ impl<'a> Generator<'a> {
                     for (example, generations) in batch.iter().zip(completions.chunks(sampling.num_generations)) {
                         let texts = generations.iter().map(|ids| self.pipeline.tokenizer.decode(ids));
                         let texts = texts.collect::<Result<Vec<_>>>()?;
-                        let verdicts = example.answer.as_ref().map(|answer| tally.add_prompt(&texts, answer));
+                        let correctness = example.answer.as_ref().map(|answer| counts.add_prompt(&texts, answer));
                         for (index, (ids, text)) in generations.iter().zip(texts).enumerate() {
                             let mut row = example.fields.as_deref().cloned().unwrap_or_default();
                             row.insert("completion_ids".to_owned(), ids.as_slice().into());
                             row.insert("completion".to_owned(), text.into());
                             row.extend(
-                                verdicts.as_ref().map(|verdicts| ("is_correct".to_owned(), verdicts[index].into())),
+                                correctness
+                                    .as_ref()
+                                    .map(|correctness| ("is_correct".to_owned(), correctness[index].into())),
                             );
                             writer.write_row(&row)?;
                         }
@@ -105,7 +112,7 @@ impl<'a> Generator<'a> {
         bar.finish_and_clear();
         writer.finish()?;
         sampling.warn_if_mostly_truncated(truncated_count, examples.len() * sampling.num_generations);
-        Ok(sampling.answer_column.is_some().then_some(tally))
+        Ok(sampling.answer_column.is_some().then_some(counts))
     }
 
     fn run_with_rollout(

@@ -96,22 +96,22 @@ impl SamplingSettings {
 }
 
 #[derive(Debug, Default)]
-pub struct AccuracyTally {
+pub struct AccuracyCounts {
     pub completion_count: usize,
     pub correct_count: usize,
     prompt_count: usize,
     solved_count: usize,
 }
 
-impl AccuracyTally {
+impl AccuracyCounts {
     /// Counts the generations of one prompt, and returns whether each is correct.
     pub fn add_prompt(&mut self, completions: &[String], answer: &str) -> Vec<bool> {
-        let verdicts: Vec<bool> = completions.iter().map(|completion| is_correct(completion, answer)).collect();
-        self.completion_count += verdicts.len();
-        self.correct_count += verdicts.iter().filter(|&&verdict| verdict).count();
+        let correctness: Vec<bool> = completions.iter().map(|completion| is_correct(completion, answer)).collect();
+        self.completion_count += correctness.len();
+        self.correct_count += correctness.iter().filter(|&&is_correct| is_correct).count();
         self.prompt_count += 1;
-        self.solved_count += usize::from(verdicts.contains(&true));
-        verdicts
+        self.solved_count += usize::from(correctness.contains(&true));
+        correctness
     }
 
     pub fn get_accuracy(&self) -> f64 {

@@ -11,7 +11,13 @@ use crate::backend::decode::{DecoderWeights, LayerWeights};
 use crate::backend::operations::{
     FillZero, GatherRows, RmsNorm, RmsNormGradient, RopeInputs, RouterLoss, ScatterAddRows, Sequences,
 };
-use crate::backend::{Device, Tensor};
+use crate::backend::{DType, Device, Tensor};
+
+/// Returns a flat buffer: one row of zeros, outside the arena.
+pub fn allocate_zeros(device: &Device, dtype: DType, element_count: usize) -> Result<Tensor> {
+    let output = device.allocate(dtype, 1, element_count)?;
+    device.fill_zero(&FillZero { output: &output }).map(|()| output)
+}
 
 /// Token sequences, packed on the device.
 pub struct PackedBatch {
@@ -69,8 +75,7 @@ impl Decoder {
         row_lengths.extend(config.moe.as_ref().map(|moe| ("moe_intermediate_size", moe.intermediate_size)));
         device.backend().check_model_sizes(config.heads.head_dim, &row_lengths)?;
         let layout = ParameterLayout::new(config);
-        let operands = device.allocate(device.dtype(), 1, layout.element_count)?;
-        device.fill_zero(&FillZero { output: &operands })?;
+        let operands = allocate_zeros(device, device.dtype(), layout.element_count)?;
         for parameter in &layout.parameters {
             device.upload_floats(&operands.slice_columns(parameter.range.clone()), &read_parameter(parameter)?)?;
         }
@@ -190,11 +195,7 @@ impl TrainableDecoder {
         mut read_parameter: impl FnMut(&Parameter) -> Result<Vec<f32>>,
     ) -> Result<Self> {
         let element_count = ParameterLayout::new(config).element_count;
-        let allocate_zeros = || {
-            let output = device.allocate(F32, 1, element_count)?;
-            device.fill_zero(&FillZero { output: &output }).map(|()| output)
-        };
-        let master_copy = (device.dtype() != F32).then(allocate_zeros).transpose()?;
+        let master_copy = (device.dtype() != F32).then(|| allocate_zeros(device, F32, element_count)).transpose()?;
         let decoder = Decoder::load(device, config, max_length, |parameter| {
             let values = read_parameter(parameter)?;
             if let Some(master_copy) = &master_copy {
@@ -202,7 +203,7 @@ impl TrainableDecoder {
             }
             Ok(values)
         })?;
-        let gradient = allocate_zeros()?;
+        let gradient = allocate_zeros(device, F32, element_count)?;
         let gradients = decoder.layout.create_views(config, &gradient);
         Ok(Self { parameters: master_copy.unwrap_or_else(|| decoder.operands.clone()), decoder, gradient, gradients })
     }

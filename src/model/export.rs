@@ -1,6 +1,5 @@
 //! Converts a stored model to the formats that other programs load, preserving its logits.
 
-use std::borrow::Cow;
 use std::f64::consts::TAU;
 use std::path::Path;
 
@@ -9,10 +8,9 @@ use serde_json::{Value, json};
 
 use super::config_file::{Family, Fields};
 use super::rope_scaling::{MINIMIND_POSITION_COUNT, RopeScaling, parse_rope};
-use super::stored::{SaveOptions, StoredModel, TensorSpan, list_entries, write_metadata};
+use super::stored::{SaveOptions, StoredModel, TensorSpan, write_metadata, write_safetensors};
+use crate::formats::atomic;
 use crate::formats::json::JsonObject;
-use crate::formats::tensors::SAFETENSORS_NAME;
-use crate::formats::{atomic, pth, safetensors};
 
 impl StoredModel {
     /// Atomically replaces `directory` by a `qwen3` or `qwen3_moe` model.
@@ -28,20 +26,16 @@ impl StoredModel {
         };
         let spans: Vec<_> = self.layout.parameters.iter().map(TensorSpan::from).collect();
         atomic::replace_directory(directory, |directory| {
-            let get_values = |index: usize| self.read_range(spans[index].range.clone()).map(Cow::Owned);
-            let path = directory.join(SAFETENSORS_NAME);
-            safetensors::write_tensors(&path, &list_entries(&spans), options.dtype, get_values)?;
+            write_safetensors(directory, &spans, &|range| self.read_range(range), options.dtype)?;
             write_metadata(directory, config, options)
         })
     }
 
     /// Atomically replaces `directory` by a `.pth` state dict and the config that its shapes do not give.
     pub fn export_pth(&self, directory: &Path, options: &SaveOptions) -> Result<()> {
-        let spans = self.create_state_dict_spans();
         atomic::replace_directory(directory, |directory| {
-            let get_values = |index: usize| self.read_range(spans[index].range.clone()).map(Cow::Owned);
             let path = directory.join(self.format_pth_name(&options.pth_stem));
-            pth::write_tensors(&path, &list_entries(&spans), options.dtype, get_values)?;
+            self.write_pth(&path, &|range| self.read_range(range), options.dtype)?;
             write_metadata(directory, self.config_json.clone(), options)
         })
     }

@@ -32,14 +32,14 @@ pub struct StoredModel {
     weight_path: PathBuf,
     tensors: TensorMap,
     /// The tensors as the file names and fuses them, by ascending offset.
-    pub(super) stored_spans: Vec<TensorSpan>,
+    stored_spans: Vec<TensorSpan>,
 }
 
 /// A tensor of a file, and the elements of the flat parameter buffer that it holds.
 #[derive(Clone)]
 pub(super) struct TensorSpan {
-    pub entry: TensorEntry,
-    pub range: Range<usize>,
+    entry: TensorEntry,
+    range: Range<usize>,
 }
 
 #[derive(Clone, Debug)]
@@ -97,15 +97,6 @@ impl StoredModel {
         self.read_range(parameter.range.clone())
     }
 
-    /// Reads the whole flat parameter buffer.
-    pub fn read_parameters(&self) -> Result<Vec<f32>> {
-        let mut values = vec![0.0; self.layout.element_count];
-        for span in &self.stored_spans {
-            values[span.range.clone()].copy_from_slice(&self.read_range(span.range.clone())?);
-        }
-        Ok(values)
-    }
-
     /// Reads a range of the flat buffer that lies within one stored tensor.
     pub(super) fn read_range(&self, range: Range<usize>) -> Result<Vec<f32>> {
         let span = &self.stored_spans[self.stored_spans.partition_point(|span| span.range.end <= range.start)];
@@ -113,40 +104,26 @@ impl StoredModel {
         let describe = || format!("{}: tensor {name}", self.weight_path.display());
         let tensor_range = range.start - span.range.start..range.end - span.range.start;
         let values = self.tensors[name].read_range(tensor_range).with_context(describe)?;
-        // No early exit, so that the loop vectorizes.
-        let is_finite = values.iter().fold(true, |is_finite, value| is_finite & value.is_finite());
-        ensure!(is_finite, "{} contains NaN or infinity", describe());
+        ensure!(are_finite(&values), "{} contains NaN or infinity", describe());
         Ok(values)
     }
 
-    /// Atomically replaces `directory` by this model with the values `parameters`, a flat buffer in `self.layout`.
-    pub fn save(&self, directory: &Path, parameters: &[f32], options: &SaveOptions) -> Result<()> {
-        assert_eq!(parameters.len(), self.layout.element_count, "the parameter count differs from the layout's");
-        let read_range = |range: Range<usize>| Ok(parameters[range].to_vec());
-        atomic::replace_directory(directory, |directory| self.write_files(directory, &read_range, options))
-    }
-
-    /// Writes the files of [`save`](Self::save) into an existing directory.
+    /// Writes this model, with the values of `read_range`, into an existing directory.
     pub fn write_files(&self, directory: &Path, read_range: &RangeReader, options: &SaveOptions) -> Result<()> {
-        let spans = &self.stored_spans;
-        let get_values = |index: usize| read_range(spans[index].range.clone()).map(Cow::Owned);
-        safetensors::write_tensors(&directory.join(SAFETENSORS_NAME), &list_entries(spans), options.dtype, get_values)?;
+        write_safetensors(directory, &self.stored_spans, read_range, options.dtype)?;
         if matches!(self.source, ModelSource::PthFile(_)) {
             self.write_pth(&directory.join(self.format_pth_name(&options.pth_stem)), read_range, options.dtype)?;
         }
         write_metadata(directory, self.config_json.clone(), options)
     }
 
-    /// Atomically writes `parameters` as the state dict that MiniMind's scripts load.
-    pub fn save_pth(&self, path: &Path, parameters: &[f32], dtype: StorageDType) -> Result<()> {
-        self.write_pth(path, &|range| Ok(parameters[range].to_vec()), dtype)
-    }
-
-    /// As [`save_pth`](Self::save_pth), with one tensor at a time in memory.
+    /// Atomically writes the state dict that MiniMind's scripts load: one tensor per expert, and both tied names.
     pub fn write_pth(&self, path: &Path, read_range: &RangeReader, dtype: StorageDType) -> Result<()> {
-        let spans = self.create_state_dict_spans();
-        let get_values = |index: usize| read_range(spans[index].range.clone()).map(Cow::Owned);
-        pth::write_tensors(path, &list_entries(&spans), dtype, get_values)
+        let mut spans: Vec<_> = self.layout.parameters.iter().map(TensorSpan::from).collect();
+        if self.config.is_tied {
+            spans[0].entry.names.push(HEAD_NAME.to_owned());
+        }
+        pth::write_tensors(path, &list_entries(&spans), dtype, |index| spans[index].read_finite_values(read_range))
     }
 
     /// Returns the names and contents of the files that a saved model has beside its weights.
@@ -169,26 +146,46 @@ impl StoredModel {
     pub fn format_pth_name(&self, stem: &str) -> String {
         format!("{stem}_{}{}.pth", self.config.hidden_size, if self.config.moe.is_some() { "_moe" } else { "" })
     }
+}
 
-    /// Returns one tensor per expert, and both names of a tied embedding.
-    pub(super) fn create_state_dict_spans(&self) -> Vec<TensorSpan> {
-        let mut spans: Vec<_> = self.layout.parameters.iter().map(TensorSpan::from).collect();
-        if self.config.is_tied {
-            spans[0].entry.names.push(HEAD_NAME.to_owned());
-        }
-        spans
+impl From<&Parameter> for TensorEntry {
+    fn from(parameter: &Parameter) -> Self {
+        Self { names: vec![parameter.name.clone()], shape: parameter.shape.clone() }
     }
 }
 
 impl From<&Parameter> for TensorSpan {
     fn from(parameter: &Parameter) -> Self {
-        let entry = TensorEntry { names: vec![parameter.name.clone()], shape: parameter.shape.clone() };
-        Self { entry, range: parameter.range.clone() }
+        Self { entry: parameter.into(), range: parameter.range.clone() }
     }
 }
 
-pub(super) fn list_entries(spans: &[TensorSpan]) -> Vec<TensorEntry> {
+impl TensorSpan {
+    /// A finite gradient can still overflow a weight, and after the last step nothing else reads it.
+    fn read_finite_values(&self, read_range: &RangeReader) -> Result<Cow<'static, [f32]>> {
+        let values = read_range(self.range.clone())?;
+        ensure!(are_finite(&values), "tensor {} has overflowed to NaN or infinity; lower --lr", self.entry.names[0]);
+        Ok(values.into())
+    }
+}
+
+fn are_finite(values: &[f32]) -> bool {
+    // No early exit, so that the loop vectorizes.
+    values.iter().fold(true, |is_finite, value| is_finite & value.is_finite())
+}
+
+fn list_entries(spans: &[TensorSpan]) -> Vec<TensorEntry> {
     spans.iter().map(|span| span.entry.clone()).collect()
+}
+
+pub(super) fn write_safetensors(
+    directory: &Path,
+    spans: &[TensorSpan],
+    read_range: &RangeReader,
+    dtype: StorageDType,
+) -> Result<()> {
+    let get_values = |index: usize| spans[index].read_finite_values(read_range);
+    safetensors::write_tensors(&directory.join(SAFETENSORS_NAME), &list_entries(spans), dtype, get_values)
 }
 
 /// Writes the config with its dtype, and the tokenizer, template and generation files.

@@ -38,7 +38,11 @@ impl Manifest {
 
     /// Returns the manifest if it and all its files exist.
     pub fn read_complete(directory: &Path) -> Option<Self> {
-        Self::read(directory).ok().filter(|manifest| manifest.files.keys().all(|name| directory.join(name).is_file()))
+        Self::read(directory).ok().filter(|manifest| manifest.find_missing_file(directory).is_none())
+    }
+
+    pub fn find_missing_file(&self, directory: &Path) -> Option<PathBuf> {
+        self.files.keys().map(|name| directory.join(name)).find(|path| !path.is_file())
     }
 }
 

@@ -35,7 +35,10 @@ impl BatchPlan {
                 steps_per_epoch.saturating_mul(epochs.unwrap_or(1)).min(max_steps.unwrap_or(usize::MAX))
             }
         };
-        ensure!(u32::try_from(step_count).is_ok(), "{step_count} steps exceed the limit of 2^32 - 1; lower --epochs");
+        ensure!(
+            u32::try_from(step_count).is_ok(),
+            "{step_count} steps exceed the limit of 2^32 - 1; lower --max-steps or --epochs"
+        );
         Ok(Self {
             batch_size: settings.batch_size,
             records_per_step,

@@ -19,15 +19,19 @@ use crate::backend::Tensor;
 use crate::formats::dtype::StorageDType;
 use crate::formats::safetensors;
 use crate::formats::tensors::{SAFETENSORS_NAME, TensorEntry};
-use crate::model::layout::{Parameter, ParameterLayout};
+use crate::model::layout::ParameterLayout;
 
 const CHUNK_ELEMENT_COUNT: usize = 1 << 21;
 /// The loop waits for the writer only when it is this many chunks (128 MiB) ahead.
 const QUEUED_CHUNK_COUNT: usize = 16;
 
+pub fn format_checkpoint_name(step: usize) -> String {
+    format!("step-{step}")
+}
+
 /// Returns the step of a directory named `step-K`.
 pub fn parse_checkpoint_name(name: &str) -> Option<usize> {
-    name.strip_prefix("step-")?.parse().ok().filter(|step| name == format!("step-{step}"))
+    name.strip_prefix("step-")?.parse().ok().filter(|step| name == format_checkpoint_name(*step))
 }
 
 /// Returns the steps and paths of a run's checkpoints, newest first.
@@ -105,9 +109,8 @@ fn list_chunks(layout: &ParameterLayout) -> impl Iterator<Item = Range<usize>> {
 
 /// Returns the start of a safetensors file that holds the parameters in the layout's order.
 fn create_header(layout: &ParameterLayout) -> Vec<u8> {
-    let create_entry =
-        |parameter: &Parameter| TensorEntry { names: vec![parameter.name.clone()], shape: parameter.shape.clone() };
-    safetensors::create_header(&layout.parameters.iter().map(create_entry).collect::<Vec<_>>(), StorageDType::Float32)
+    let entries: Vec<_> = layout.parameters.iter().map(TensorEntry::from).collect();
+    safetensors::create_header(&entries, StorageDType::Float32)
 }
 
 enum Message {
@@ -148,7 +151,7 @@ impl<'a> CheckpointWriter<'a> {
         let manifest = Manifest { run: Some(self.run.clone()), ..Manifest::new(step) };
         let (run_path, max_count) = (self.run_path.to_owned(), self.max_checkpoint_count);
         self.thread = Some(std::thread::Builder::new().spawn(move || {
-            let target = run_path.join(format!("step-{step}"));
+            let target = run_path.join(format_checkpoint_name(step));
             write_checkpoint(&target, manifest, receiver)
                 .with_context(|| format!("cannot write the checkpoint {}", target.display()))?;
             let mut paths = list_checkpoints(&run_path)?.into_iter().map(|(_, path)| path).collect::<Vec<_>>();

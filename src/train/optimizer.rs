@@ -7,9 +7,9 @@ use serde::Serialize;
 
 use super::specification::Specification;
 use crate::backend::DType::F32;
-use crate::backend::operations::{FillZero, SquaredNorm, UpdateParameters, UpdateRule};
+use crate::backend::operations::{SquaredNorm, UpdateParameters, UpdateRule};
 use crate::backend::{Device, Tensor};
-use crate::model::decoder::TrainableDecoder;
+use crate::model::decoder::{TrainableDecoder, allocate_zeros};
 use crate::model::layout::EMBEDDING_NAME;
 
 /// Serializes as the value of `--optimizer` that selects it.
@@ -119,11 +119,8 @@ impl PendingUpdate {
 impl<'a> Optimizer<'a> {
     pub fn new(device: &'a Device, model: &'a TrainableDecoder, settings: OptimizerSettings) -> Result<Self> {
         let (rule, layout) = (settings.create_rule()?, &model.decoder.layout);
-        let allocate_zeros = |_| {
-            let output = device.allocate(F32, 1, layout.element_count)?;
-            device.fill_zero(&FillZero { output: &output }).map(|()| output)
-        };
-        let state = (0..rule.get_state_count()).map(allocate_zeros).collect::<Result<_>>()?;
+        let state = (0..rule.get_state_count()).map(|_| allocate_zeros(device, F32, layout.element_count));
+        let state = state.collect::<Result<_>>()?;
         let mut segments = vec![(0..layout.element_count, 1.0)];
         if settings.embedding_lr_scale != 1.0 {
             assert_eq!(layout.parameters[0].name, EMBEDDING_NAME, "the embedding does not start the layout");

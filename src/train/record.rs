@@ -14,7 +14,7 @@ use crate::backend::Device;
 pub const FORMAT_VERSION: u64 = 1;
 
 /// Settings that a resume may change. Paths are among them, because their files are compared by content.
-const FREE_SETTINGS: &[&str] = &[
+const MUTABLE_SETTINGS: &[&str] = &[
     "out",
     "device",
     "threads",
@@ -123,13 +123,13 @@ impl RunRecord {
         ensure!(self.job == saved.job, "the job was {}, and is now {}", saved.job, self.job);
         for (key, value) in &self.settings {
             // The supported dtypes, and so the default, depend on the device.
-            let is_free =
-                FREE_SETTINGS.contains(&key.as_str()) || (key == "dtype" && self.device_name != saved.device_name);
+            let is_mutable =
+                MUTABLE_SETTINGS.contains(&key.as_str()) || (key == "dtype" && self.device_name != saved.device_name);
             let saved_value = saved.settings.get(key).unwrap_or(&Value::Null);
             let describe = |value: &Value| if value.is_null() { "absent".to_owned() } else { value.to_string() };
             let flag = key.replace('_', "-");
             ensure!(
-                is_free || value == saved_value,
+                is_mutable || value == saved_value,
                 "--{flag} was {}, and is now {}",
                 describe(saved_value),
                 describe(value)
@@ -155,7 +155,7 @@ impl RunRecord {
     }
 }
 
-/// A file that a later retort wrote. It is never treated as damaged.
+/// A file that a later retort wrote. It is never treated as corrupt.
 #[derive(Debug)]
 pub struct NewerFormat(PathBuf, u64);
 

@@ -1,6 +1,8 @@
 //! The run directory: who may write to it, where a run starts, and what `--overwrite` and `--resume` delete.
 
 use std::fs::{self, File, TryLockError};
+use std::io::{self, ErrorKind};
+use std::iter::once;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -60,6 +62,23 @@ impl RunDirectory {
         Ok(directory)
     }
 
+    /// Returns whether results outside the directory may be replaced: a resume that finds no run did not write them.
+    pub fn may_replace_results(&self) -> bool {
+        match self.mode {
+            StartMode::New => false,
+            StartMode::ResumeNewest => self.saved_record.is_some(),
+            StartMode::Overwrite | StartMode::ResumeFrom(_) => true,
+        }
+    }
+
+    /// Rejects a directory of shards that is the run directory, since the logs would be read as shards.
+    pub fn check_data_paths<'a>(&self, paths: impl IntoIterator<Item = &'a PathBuf>) -> Result<()> {
+        let Ok(run_path) = self.path.canonicalize() else { return Ok(()) };
+        let is_data = paths.into_iter().any(|path| path.canonicalize().is_ok_and(|path| path == run_path));
+        ensure!(!is_data, "--out {} is a directory of data shards; pass another --out", self.path.display());
+        Ok(())
+    }
+
     fn acquire_lock(&mut self) -> Result<()> {
         let path = self.path.join(LOCK_NAME);
         let file = File::options().create(true).append(true).open(&path);
@@ -104,10 +123,15 @@ impl RunDirectory {
         } else if let Some(saved) = &self.saved_record {
             check_record(saved, &self.path)?;
         }
+        let final_path = self.path.join(FINAL_NAME);
         let checkpoint = match &self.mode {
             StartMode::New | StartMode::Overwrite => None,
             StartMode::ResumeFrom(path) => Some(Checkpoint::open(path).context("cannot resume")?),
-            StartMode::ResumeNewest if Manifest::read_complete(&self.path.join(FINAL_NAME)).is_some() => {
+            StartMode::ResumeNewest if let Ok(manifest) = Manifest::read(&final_path) => {
+                // `final/` was published complete, so a missing file is no reason to delete the others.
+                if let Some(missing_path) = manifest.find_missing_file(&final_path) {
+                    print_warning(format_args!("{} has been removed", missing_path.display()));
+                }
                 print_notice(format_args!("the run in {path} has already finished"));
                 return Ok(None);
             }
@@ -148,13 +172,22 @@ impl RunDirectory {
             match Checkpoint::open(&path) {
                 Ok(checkpoint) => return Ok(Some(checkpoint)),
                 Err(error) if error.is::<NewerFormat>() => return Err(error),
+                // A skipped checkpoint is deleted, and one that cannot be read now may be intact.
+                Err(error) if is_access_error(&error) => {
+                    bail!("{error:#}; make it readable, or pass an earlier checkpoint to --resume")
+                }
                 Err(error) => {
-                    print_warning(format_args!("skipping the damaged checkpoint {}: {error:#}", path.display()))
+                    print_warning(format_args!("skipping the corrupt checkpoint {}: {error:#}", path.display()))
                 }
             }
         }
         Ok(None)
     }
+}
+
+fn is_access_error(error: &anyhow::Error) -> bool {
+    let kind = error.downcast_ref::<io::Error>().map(io::Error::kind);
+    kind.is_some_and(|kind| !matches!(kind, ErrorKind::NotFound | ErrorKind::NotADirectory))
 }
 
 impl PreparedRun {
@@ -174,11 +207,15 @@ impl PreparedRun {
         }
         let path = &directory.path;
         remove_partial_entries(path)?;
-        remove_artifact(&path.join(FINAL_NAME))?;
-        for (step, checkpoint_path) in list_checkpoints(path)? {
-            if checkpoint.as_ref().is_none_or(|checkpoint| step > checkpoint.step) {
-                remove_artifact(&checkpoint_path)?;
+        let is_stale = |step: usize| checkpoint.as_ref().is_none_or(|checkpoint| step > checkpoint.step);
+        let stale_paths = list_checkpoints(path)?.into_iter().filter(|(step, _)| is_stale(*step)).map(|(_, path)| path);
+        for stale_path in once(path.join(FINAL_NAME)).chain(stale_paths) {
+            if let StartMode::ResumeFrom(source) = &directory.mode
+                && Manifest::read(&stale_path).is_ok()
+            {
+                print_warning(format_args!("deleting {}, which follows {}", stale_path.display(), source.display()));
             }
+            remove_artifact(&stale_path)?;
         }
         if checkpoint.is_none() {
             remove_artifact(&path.join(BEST_NAME))?;

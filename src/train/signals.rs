@@ -1,5 +1,6 @@
 //! SIGINT and SIGTERM ask the loop to stop after the current step.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
@@ -11,11 +12,13 @@ use signal_hook::consts::{SIGINT, SIGTERM};
 pub struct Interrupted {
     pub signal: u8,
     pub step: usize,
+    pub run_path: PathBuf,
 }
 
 impl std::fmt::Display for Interrupted {
     fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
-        write!(formatter, "stopped by signal {} after step {}; continue with --resume", self.signal, self.step)
+        let (signal, step, path) = (self.signal, self.step, self.run_path.display());
+        write!(formatter, "stopped by signal {signal} after step {step}; --resume continues the run in {path}")
     }
 }
 

@@ -1,13 +1,13 @@
 //! The loop: evaluation, a step, its log rows, a checkpoint.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
 
 use super::artifact::{Manifest, StagingDirectory};
 use super::batches::BatchPlan;
-use super::checkpoint::CheckpointWriter;
+use super::checkpoint::{CheckpointWriter, format_checkpoint_name};
 use super::logs::{LOG_NAMES, Logs, read_rows};
 use super::optimizer::Optimizer;
 use super::progress::Progress;
@@ -97,7 +97,11 @@ impl Trainer<'_> {
         self.checkpoints.wait()?;
         self.logs.add_final_eval_loss()?;
         self.logs.sync()?;
-        self.save_model(FINAL_NAME, None)
+        // Without this checkpoint, a failed save would lose every step since the previous one.
+        self.save_model(FINAL_NAME, None).map_err(|error| match self.write_checkpoint() {
+            Ok(path) => anyhow!("{error:#}\n{} has the last step, for --resume", path.display()),
+            Err(_) => error,
+        })
     }
 
     fn take_step(&mut self) -> Result<()> {
@@ -130,18 +134,26 @@ impl Trainer<'_> {
     fn stop_before_update(&mut self, step: usize, loss: f64) -> Result<()> {
         let cause = format!("the gradient of step {step} is not finite (loss {loss})");
         if self.step == 0 {
-            bail!("{cause}; check the models' weights for NaN and infinity");
+            bail!("{cause}; a temperature or the models' weights overflow float32");
         }
-        self.start_checkpoint().and_then(|()| self.checkpoints.wait()).context(cause.clone())?;
-        let path = self.run_path.join(format!("step-{}", self.step));
-        bail!("{cause}, and was not applied; {} has the weights before it. Lower --lr", path.display())
+        let path = self.write_checkpoint().context(cause.clone())?;
+        bail!(
+            "{cause}, and was not applied; {} has the weights before it. Start a new run with a lower --lr",
+            path.display()
+        )
     }
 
     fn stop_if_requested(&mut self, stop_request: &StopRequest) -> Result<()> {
         let Some(signal) = stop_request.get_signal() else { return Ok(()) };
+        self.write_checkpoint()?;
+        bail!(Interrupted { signal, step: self.step, run_path: self.run_path.to_owned() })
+    }
+
+    /// Returns the path of this step's checkpoint, once it is complete.
+    fn write_checkpoint(&mut self) -> Result<PathBuf> {
         self.start_checkpoint()?;
         self.checkpoints.wait()?;
-        bail!(Interrupted { signal, step: self.step })
+        Ok(self.run_path.join(format_checkpoint_name(self.step)))
     }
 
     fn start_checkpoint(&mut self) -> Result<()> {

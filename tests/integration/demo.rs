@@ -27,7 +27,7 @@ fn demo_prints_a_command_that_repeats_its_run() {
     let workspace = Workspace::create_empty();
     TinyModel::new("llama").write(workspace.join("HuggingFaceTB/SmolLM2-135M-Instruct"));
     TinyModel::new("llama").with_seed(1).write(workspace.join("HuggingFaceTB/SmolLM2-360M-Instruct"));
-    let demo = "demo --device cpu --threads 1 --seed 5 --out run";
+    let demo = "demo --device cpu --threads 1 --dtype bfloat16 --seed 5 --out run";
     let (stdout, stderr) = expect_success(&mut create_command(&workspace, demo));
     assert_contains(&stderr, &["144 training rows, 16 held out"]);
     let losses = workspace.read_column("run/eval.jsonl", "eval_loss");

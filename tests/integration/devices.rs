@@ -9,6 +9,7 @@ use tempfile::{TempDir, tempdir};
 
 use crate::emulated::{collect_report, create_emulated_command};
 use crate::fixtures::*;
+use crate::workspace::assert_close;
 
 const OPD: &str = "opd --student student --teacher teacher --data data.jsonl --max-gen-len 18 --max-steps 2 --lr 1e-3";
 
@@ -68,6 +69,52 @@ fn rollouts_that_do_not_fit_are_decoded_in_waves() {
     });
     assert_eq!(parse_rows(&whole).len(), 6);
     assert_eq!(in_waves, whole);
+}
+
+/// Leaves a few MiB beside the weights and 64 MiB of workspaces.
+const SMALL_MEMORY: &str = "--memory 74000000";
+
+#[test]
+fn a_micro_batch_that_does_not_fit_runs_in_passes_unless_it_has_a_router_loss() {
+    let flags = "--dtype float32 --batch-size 6 --num-generations 5 --eval-fraction 0.1 --max-gen-len 6";
+    let arguments = format!("{OPD} {flags} --device cuda --out split");
+    let directory = create_inputs("qwen3");
+    expect_success(&mut create_command(&directory, &format!("{OPD} {flags} --device cpu --out whole")));
+    let (_, stderr) = expect_success(&mut create_emulated_command(&directory, SMALL_MEMORY, &arguments));
+    assert_contains(&stderr, &["25 sequences run in passes of"]);
+    assert_metrics_agree(&directory.path().join("split"), &directory.path().join("whole"), 1e-4);
+    let [actual, expected] = ["split", "whole"].map(|run| {
+        let rows = read_rows(&directory.path().join(run).join("eval.jsonl"));
+        rows.iter().map(|row| row["eval_loss"].as_f64().unwrap()).collect::<Vec<_>>()
+    });
+    assert_close(&actual, &expected, 1e-4);
+
+    let directory = create_inputs("qwen3_moe");
+    expect_failure(
+        &mut create_emulated_command(&directory, SMALL_MEMORY, &arguments),
+        &["a step needs", "--batch-size"],
+    );
+}
+
+#[test]
+fn a_run_resumes_on_another_device() {
+    let directory = create_inputs("qwen3");
+    let arguments = format!("{OPD} --max-steps 4 --max-gen-len 6 --save-every 1 --max-checkpoints 4");
+    let run_on_cpu =
+        |flags| expect_success(&mut create_command(&directory, &format!("{arguments} --device cpu {flags}")));
+    run_on_cpu("--out expected");
+    // The last loss depends on both the weights and the moments of each checkpoint.
+    collect_report(&directory, 80, &format!("{arguments} --dtype float32 --resume expected/step-1 --out gpu"));
+    run_on_cpu("--resume gpu/step-2 --out cpu");
+    for run in ["gpu", "cpu"] {
+        assert_metrics_agree(&directory.path().join(run), &directory.path().join("expected"), 1e-4);
+    }
+    // The default dtype follows the device, and the restored weights reach the bfloat16 copy.
+    let off_policy = format!("{arguments} --lmbda 0 --lr 1e-2");
+    expect_success(&mut create_command(&directory, &format!("{off_policy} --device cpu --out float32")));
+    collect_report(&directory, 80, &format!("{off_policy} --resume float32/step-3 --out bfloat16"));
+    assert_eq!(read_json(&directory.path().join("bfloat16/run.json"))["settings"]["dtype"], "bfloat16");
+    assert_metrics_agree(&directory.path().join("bfloat16"), &directory.path().join("float32"), 0.05);
 }
 
 #[test]

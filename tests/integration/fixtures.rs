@@ -120,7 +120,8 @@ impl TinyModel {
     pub fn write_pth(&self, path: impl AsRef<Path>) -> PathBuf {
         let directory = tempfile::tempdir().unwrap();
         let model = open_model(&self.write(&directory)).unwrap();
-        model.save_pth(path.as_ref(), &model.read_parameters().unwrap(), StorageDType::Float32).unwrap();
+        let parameters = read_all_parameters(&model).unwrap();
+        model.write_pth(path.as_ref(), &|range| Ok(parameters[range].to_vec()), StorageDType::Float32).unwrap();
         path.as_ref().to_owned()
     }
 }
@@ -129,6 +130,15 @@ impl TinyModel {
 pub fn open_model(path: &Path) -> anyhow::Result<StoredModel> {
     let source = if path.is_dir() { ModelSource::Directory } else { ModelSource::PthFile };
     StoredModel::open(&source(path.to_owned()), &JsonObject::new())
+}
+
+/// Returns the whole flat parameter buffer.
+pub fn read_all_parameters(model: &StoredModel) -> anyhow::Result<Vec<f32>> {
+    let mut values = vec![0.0; model.layout.element_count];
+    for parameter in &model.layout.parameters {
+        values[parameter.range.clone()].copy_from_slice(&model.read_parameter(parameter)?);
+    }
+    Ok(values)
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -120,5 +120,5 @@ fn pth_files_are_exchanged_with_torch() {
     }
     run_python(&root, &["write_resume_file", "model/model.safetensors", "resume.pth"]);
     let resumed = open_model(&root.path().join("resume.pth")).unwrap();
-    assert!(resumed.read_parameters().unwrap() == original.read_parameters().unwrap());
+    assert!(read_all_parameters(&resumed).unwrap() == read_all_parameters(&original).unwrap());
 }

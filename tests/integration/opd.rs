@@ -273,6 +273,14 @@ fn non_finite_gradient_stops_the_run_and_keeps_the_last_weights() {
 }
 
 #[test]
+fn weights_that_overflow_in_the_last_step_are_not_saved_as_the_result() {
+    let workspace = Workspace::new(2);
+    let mut command = workspace.create_opd_command("--out run --lr 1e38 --weight-decay 1e38");
+    expect_failure(&mut command, &["NaN or infinity", "--lr"]);
+    assert!(!workspace.join("run/final").exists());
+}
+
+#[test]
 fn pth_student_is_saved_in_both_formats_in_the_save_dtype() {
     let workspace = Workspace::new(2);
     TinyModel::new("minimind").write_pth(workspace.join("student.pth"));

@@ -54,14 +54,18 @@ fn existing_result_needs_overwrite_or_a_resume_and_is_never_an_input() {
     let result_path = workspace.join("out/opd_64.pth");
     fs::write(&result_path, "earlier").unwrap();
     let before = workspace.read_tree(".");
-    expect_failure(&mut create_original_command(&workspace, ""), &["opd_64.pth", "--overwrite"]);
+    // With no run to resume, the file is another program's.
+    for flags in ["", "--from_resume 1"] {
+        expect_failure(&mut create_original_command(&workspace, flags), &["opd_64.pth", "--overwrite"]);
+    }
     expect_failure(&mut create_original_command(&workspace, "--save_weight full_sft --overwrite"), &["input"]);
     expect_failure(&mut create_original_command(&workspace, "--student_model absent"), &["out/absent_64.pth"]);
     assert!(workspace.read_tree(".") == before);
-    for flags in ["--from_resume 1", "--overwrite"] {
+    for flags in ["--overwrite", "--from_resume 1"] {
         fs::write(&result_path, "earlier").unwrap();
         expect_success(&mut create_original_command(&workspace, flags));
         assert!(read_tensors(&result_path) == read_tensors(&workspace.join("checkpoints/opd/final/opd_64.pth")));
+        fs::remove_dir_all(workspace.join("checkpoints/opd/final")).unwrap();
     }
 }
 

@@ -56,7 +56,8 @@ fn named_checkpoint_resumes_in_its_own_run_or_in_another() {
     workspace.train("run", &format!("{flags} --resume expected/step-3"));
     assert!(workspace.read_tree("expected") == before);
     workspace.assert_same_run("run", "expected");
-    workspace.train("expected", &format!("{flags} --resume expected/step-3"));
+    let stderr = workspace.train("expected", &format!("{flags} --resume expected/step-3"));
+    assert_contains(&stderr, &["deleting expected/final", "deleting expected/step-6"]);
     workspace.assert_same_run("expected", "run");
     workspace.expect_rejection("run", &format!("{flags} --resume run/step-5"), &["run/step-5"]);
     workspace.expect_rejection("run", &format!("{flags} --resume run/final"), &["not a checkpoint"]);
@@ -74,6 +75,37 @@ fn resume_without_a_checkpoint_starts_over_and_leaves_a_finished_run_unmodified(
     fs::remove_dir_all(workspace.join("run/final")).unwrap();
     assert_contains(&workspace.train("run", "--resume"), &["step 0"]);
     assert_eq!(workspace.read_column("run/metrics.jsonl", "step"), [1.0, 2.0]);
+}
+
+#[test]
+fn finished_run_is_left_unmodified_after_the_user_removes_one_of_its_files() {
+    let workspace = Workspace::new(4);
+    workspace.train("run", "");
+    fs::remove_file(workspace.join("run/final/generation_config.json")).unwrap();
+    let before = workspace.read_tree("run");
+    assert_contains(&workspace.train("run", "--resume"), &["generation_config.json", "already finished"]);
+    assert!(workspace.read_tree("run") == before);
+}
+
+#[test]
+fn failure_to_save_the_final_model_loses_no_step() {
+    let workspace = Workspace::new(2);
+    let flags = "--lr 1e6 --weight-decay 0";
+    workspace.train("expected", flags);
+    let mut command = workspace.create_opd_command(&format!("{flags} --out run --save-dtype float16"));
+    expect_failure(&mut command, &["float16 range", "run/step-1", "--resume"]);
+    assert_contains(&workspace.train("run", &format!("{flags} --resume")), &["resuming from run/step-1"]);
+    workspace.assert_same_run("run", "expected");
+}
+
+#[test]
+fn unreadable_checkpoint_is_an_error_and_is_kept() {
+    let workspace = create_stopped_run(FLAGS);
+    // Unlike a file without permissions, a directory cannot be read by root either.
+    let path = workspace.join("run/step-4/optimizer-1.safetensors");
+    fs::remove_file(&path).unwrap();
+    fs::create_dir(&path).unwrap();
+    workspace.expect_rejection("run", &format!("{FLAGS} --resume"), &["step-4/optimizer-1", "make it readable"]);
 }
 
 #[test]
@@ -114,19 +146,19 @@ fn logging_saving_paths_and_the_split_may_change() {
 }
 
 #[test]
-fn damaged_checkpoint_is_skipped_with_a_warning() {
-    type Damage = fn(&mut Vec<u8>);
-    let damages: [(&str, Damage); _] = [
+fn corrupt_checkpoint_is_skipped_with_a_warning() {
+    type Corruption = fn(&mut Vec<u8>);
+    let corruptions: [(&str, Corruption); _] = [
         ("model.safetensors", |bytes| bytes.truncate(bytes.len() / 2)),
         ("retort.json", |bytes| bytes.truncate(bytes.len() / 2)),
         ("optimizer-2.safetensors", |bytes| *bytes.last_mut().unwrap() ^= 1),
         ("optimizer-1.safetensors", Vec::clear),
     ];
-    for (name, damage) in damages {
+    for (name, corrupt) in corruptions {
         let workspace = create_stopped_run(FLAGS);
         let path = workspace.join("run/step-4").join(name);
         let mut bytes = fs::read(&path).unwrap();
-        damage(&mut bytes);
+        corrupt(&mut bytes);
         if bytes.is_empty() { fs::remove_file(path) } else { fs::write(path, bytes) }.unwrap();
         workspace.expect_rejection("run", &format!("{FLAGS} --resume run/step-4"), &[name]);
         assert_contains(&workspace.train("run", &format!("{FLAGS} --resume")), &["warning", name, "from run/step-2"]);
@@ -203,7 +235,7 @@ fn run_killed_at_random_moments_ends_in_the_same_bits() {
     }
     assert!(kill_count > 0);
     let stderr = workspace.train("run", &format!("{flags} --resume"));
-    assert!(!stderr.contains("damaged"), "{stderr}");
+    assert!(!stderr.contains("corrupt"), "{stderr}");
     workspace.assert_same_run("run", "expected");
     assert!(!workspace.list_names("run").iter().any(|name| name.contains("partial")));
 }

@@ -94,6 +94,16 @@ fn overwrite_is_rejected_if_an_input_lies_inside() {
 }
 
 #[test]
+fn directory_of_shards_is_never_the_run_directory() {
+    let workspace = Workspace::new(2);
+    write_rows(workspace.join("shards/first.jsonl"), &[create_chat_row("x", "y")]);
+    for flag in ["--data", "--eval-data"] {
+        workspace.expect_rejection("shards", &format!("{flag} ./shards"), &["data shards", "another --out"]);
+    }
+    workspace.train("shards/run", "--data shards");
+}
+
+#[test]
 fn newest_checkpoints_are_kept_as_float32_models() {
     let workspace = Workspace::new(2);
     workspace.train("run", "--max-steps 12 --save-every 2 --lr 1e-6 --dtype bfloat16");

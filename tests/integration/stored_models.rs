@@ -28,18 +28,18 @@ fn write_pth(path: &Path, tensors: &[NamedTensor]) {
 }
 
 fn read_parameters(path: &Path) -> Vec<f32> {
-    open_model(path).unwrap().read_parameters().unwrap()
+    read_all_parameters(&open_model(path).unwrap()).unwrap()
 }
 
 fn describe_failure(path: &Path) -> String {
-    format!("{:#}", open_model(path).and_then(|model| model.read_parameters()).expect_err("the model was accepted"))
+    format!("{:#}", open_model(path).and_then(|model| read_all_parameters(&model)).expect_err("the model was accepted"))
 }
 
 pub fn save_unchanged(model: &StoredModel, directory: &Path, dtype: StorageDType, settings: &TextSettings) {
     let files = TextPipeline::open(&model.source, None, settings).unwrap().files;
     let options = SaveOptions { dtype, files, pth_stem: "opd".to_owned() };
-    let parameters = model.read_parameters().unwrap();
-    std::thread::scope(|scope| scope.spawn(|| model.save(directory, &parameters, &options)).join().unwrap()).unwrap();
+    let parameters = read_all_parameters(model).unwrap();
+    model.write_files(directory, &|range| Ok(parameters[range].to_vec()), &options).unwrap();
 }
 
 /// Rewrites a model of `TinyModel` with the expert layout of transformers 5.
@@ -177,7 +177,7 @@ fn a_bare_pth_file_gives_its_config_under_any_prefix() {
             write_pth(&path, &tensors.iter().map(rename).collect::<Vec<_>>());
             let actual = open_model(&path).unwrap();
             assert_eq!(actual.config, expected.config, "{family} with prefix {prefix:?}");
-            assert!(actual.read_parameters().unwrap() == expected.read_parameters().unwrap());
+            assert!(read_all_parameters(&actual).unwrap() == read_all_parameters(&expected).unwrap());
             assert_contains(&actual.notices[0], &["rope_theta=1000000", "--set"]);
         }
     }
@@ -217,7 +217,7 @@ fn export_round_trips_keep_the_parameters_and_the_rope() {
         let mut expected = original.config.clone();
         expected.moe.iter_mut().for_each(|moe| moe.is_aux_loss_pooled = true);
         assert_eq!(exported.config, expected, "{family} with theta {theta}");
-        assert!(exported.read_parameters().unwrap() == original.read_parameters().unwrap());
+        assert!(read_all_parameters(&exported).unwrap() == read_all_parameters(&original).unwrap());
         assert!(root.path().join("qwen3/tokenizer.json").exists());
     }
 }
@@ -237,8 +237,10 @@ fn export_keeps_the_dtype_and_never_loses_a_file() {
     expect_failure(&mut export("--out models --overwrite"), &["would replace the input"]);
     expect_success(&mut export("--out second --overwrite"));
     assert_eq!(list_directory(&root.path().join("second")).unwrap().len(), 5);
-    fs::write(root.path().join("second/notes.txt"), "").unwrap();
-    expect_failure(&mut export("--out second --overwrite"), &["notes.txt"]);
+    for name in ["notes.txt", "model_best.pth"] {
+        fs::write(root.path().join("second").join(name), "").unwrap();
+        expect_failure(&mut export("--out second --overwrite"), &[name]);
+    }
 
     TinyModel::new("llama").write(root.path().join("models/input"));
     expect_failure(&mut export("--out third"), &["llama", "q_norm"]);

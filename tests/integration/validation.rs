@@ -21,6 +21,7 @@ fn bad_row_is_named_by_file_and_line() {
     for (line, flags, cause) in [
         ("{\"messages\": [", "", "invalid JSON"),
         ("{\"text\": 1}", "", "--prompt-column"),
+        (r#"{"messages": [{"role": "assistant", "tool_calls": [{"tool": "add"}]}]}"#, "", "function.name"),
         (&unanswered, "--lmbda 0.5", "--lmbda 1"),
     ] {
         fs::write(workspace.join("more.jsonl"), format!("{}\n{line}\n", create_chat_row("x", "y"))).unwrap();

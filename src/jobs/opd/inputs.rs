@@ -35,7 +35,7 @@ impl Inputs {
         let teacher = open_model(&settings.teacher, &settings.teacher_overrides).context("--teacher")?;
         let pipeline = TextPipeline::open(&student.source, Some(&teacher.source), &settings.text)?;
         student.notices.iter().chain(&teacher.notices).chain(&pipeline.notices).for_each(print_notice);
-        report_caveats(settings, &student, &teacher);
+        print_setting_notices(settings, &student, &teacher);
         let vocab_size = student.config.vocab_size.min(teacher.config.vocab_size);
         let dataset = Dataset::load(settings, &pipeline, vocab_size)?;
         Ok(Self { student, teacher, pipeline, dataset, vocab_size })
@@ -84,7 +84,7 @@ impl Inputs {
     }
 }
 
-fn report_caveats(settings: &OpdSettings, student: &StoredModel, teacher: &StoredModel) {
+fn print_setting_notices(settings: &OpdSettings, student: &StoredModel, teacher: &StoredModel) {
     if settings.sampling.top_k > 0 || settings.sampling.top_p < 1.0 {
         print_warning("with --top-k or --top-p, rollouts do not follow the student's own distribution");
     }

@@ -13,7 +13,7 @@ use crate::backend::Device;
 use crate::data::examples::Example;
 use crate::data::pipeline::TextPipeline;
 use crate::formats::dtype::StorageDType;
-use crate::jobs::sampling::AccuracyTally;
+use crate::jobs::sampling::AccuracyCounts;
 use crate::model::decoder::{Decoder, TrainableDecoder};
 use crate::model::stored::{SaveOptions, StoredModel};
 use crate::random::{Purpose, RandomKey};
@@ -131,15 +131,15 @@ impl OpdJob<'_> {
         }
     }
 
-    fn score_completions(&self, completions: &[Vec<u32>]) -> Result<AccuracyTally> {
-        let mut tally = AccuracyTally::default();
+    fn score_completions(&self, completions: &[Vec<u32>]) -> Result<AccuracyCounts> {
+        let mut counts = AccuracyCounts::default();
         let generations = completions.chunks(self.settings.sampling.num_generations);
         for (example, generations) in self.dataset.held_out.iter().zip(generations) {
             let texts =
                 generations.iter().map(|ids| self.pipeline.tokenizer.decode(ids)).collect::<Result<Vec<_>>>()?;
-            tally.add_prompt(&texts, example.answer.as_deref().expect("held-out rows were loaded with their answers"));
+            counts.add_prompt(&texts, example.answer.as_deref().expect("held-out rows were loaded with their answers"));
         }
-        Ok(tally)
+        Ok(counts)
     }
 
     fn create_save_options(&self, dtype: StorageDType) -> SaveOptions {
@@ -193,16 +193,16 @@ impl Job for OpdJob<'_> {
         let names = ["eval_loss", "forward_kl", "reverse_kl", "top1_agreement"].map(str::to_owned);
         let mut metrics: Metrics = names.into_iter().zip(self.stepper.evaluate(&sequences)?.map(Into::into)).collect();
         let Some(teacher_rollout) = &self.teacher_rollout else { return Ok(Some(Evaluation { metrics, score: None })) };
-        let tally = self.score_completions(&completions)?;
+        let counts = self.score_completions(&completions)?;
         metrics.extend(create_metrics([
-            ("accuracy", tally.get_accuracy().into()),
-            ("pass_at_k", tally.get_pass_at_k().into()),
+            ("accuracy", counts.get_accuracy().into()),
+            ("pass_at_k", counts.get_pass_at_k().into()),
         ]));
         if step == 0 {
-            let teacher_tally = self.score_completions(&teacher_rollout.generate(&requests)?)?;
-            metrics.insert("teacher_accuracy".to_owned(), teacher_tally.get_accuracy().into());
+            let teacher_counts = self.score_completions(&teacher_rollout.generate(&requests)?)?;
+            metrics.insert("teacher_accuracy".to_owned(), teacher_counts.get_accuracy().into());
         }
-        Ok(Some(Evaluation { metrics, score: Some(tally.get_accuracy()) }))
+        Ok(Some(Evaluation { metrics, score: Some(counts.get_accuracy()) }))
     }
 
     fn save_model(&self, directory: &Path, is_final: bool) -> Result<()> {

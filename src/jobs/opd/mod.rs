@@ -18,10 +18,10 @@ use crate::train::{RunDirectory, RunRecord, StartMode};
 
 /// Runs the job in the run directory `run_path`, which changes only after every input has been validated.
 pub fn run_distillation(device: &Device, settings: &OpdSettings, run_path: &Path, mode: StartMode) -> Result<()> {
-    let may_replace = mode != StartMode::New;
     let directory = RunDirectory::open(run_path, mode)?;
+    directory.check_data_paths(settings.sampling.data.iter().chain(&settings.eval_data))?;
     let inputs = Inputs::open(settings)?;
-    let pth_copy_path = inputs.check_pth_copy(settings, may_replace)?;
+    let pth_copy_path = inputs.check_pth_copy(settings, directory.may_replace_results())?;
     let mut record = RunRecord::new("opd", device, settings, inputs.compute_checksums(settings)?)?;
     record.settings.insert("out".to_owned(), run_path.to_string_lossy().into());
     (record.training_row_count, record.held_out_row_count) =
