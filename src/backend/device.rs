@@ -26,6 +26,16 @@ pub struct DeviceInfo {
     pub memory_bandwidth: Option<f64>,
 }
 
+/// The sizes of a model that a backend may limit.
+pub struct ModelSizes {
+    pub hidden_size: usize,
+    pub head_dim: usize,
+    /// The sizes of its MLPs, each with its config key.
+    pub mlp_sizes: Vec<(&'static str, usize)>,
+    /// The number of experts, and of those that a token uses.
+    pub expert_counts: Option<(usize, usize)>,
+}
+
 /// Waits for a copy to the host that is already queued, and returns its words.
 pub type Download = Box<dyn FnOnce() -> Result<Vec<u32>>>;
 
@@ -35,7 +45,7 @@ pub trait Backend: Operations {
     /// Returns `None` if the limit is unknown.
     fn get_free_byte_count(&self) -> Result<Option<usize>>;
     /// Returns why the operations cannot run a model of these sizes, if they cannot.
-    fn check_model_sizes(&self, _head_dim: usize, _row_lengths: &[(&str, usize)]) -> Result<()> {
+    fn check_model_sizes(&self, _sizes: &ModelSizes) -> Result<()> {
         Ok(())
     }
     /// Returns uninitialized memory, aligned to 256 bytes.

@@ -9,6 +9,6 @@ pub mod operations;
 mod select;
 mod tensor;
 
-pub use device::{Backend, Device, DeviceInfo, Download, OperationTime, Operations};
+pub use device::{Backend, Device, DeviceInfo, Download, ModelSizes, OperationTime, Operations};
 pub use select::{DeviceChoice, DeviceSettings, open_device};
 pub use tensor::{DType, Tensor};

@@ -11,7 +11,7 @@ use crate::backend::decode::{DecoderWeights, LayerWeights};
 use crate::backend::operations::{
     FillZero, GatherRows, RmsNorm, RmsNormGradient, RopeInputs, RouterLoss, ScatterAddRows, Sequences,
 };
-use crate::backend::{DType, Device, Tensor};
+use crate::backend::{DType, Device, ModelSizes, Tensor};
 
 /// Returns a flat buffer: one row of zeros, outside the arena.
 pub fn allocate_zeros(device: &Device, dtype: DType, element_count: usize) -> Result<Tensor> {
@@ -70,10 +70,11 @@ impl Decoder {
         max_length: usize,
         mut read_parameter: impl FnMut(&Parameter) -> Result<Vec<f32>>,
     ) -> Result<Self> {
-        let mut row_lengths =
-            vec![("hidden_size", config.hidden_size), ("intermediate_size", config.intermediate_size)];
-        row_lengths.extend(config.moe.as_ref().map(|moe| ("moe_intermediate_size", moe.intermediate_size)));
-        device.backend().check_model_sizes(config.heads.head_dim, &row_lengths)?;
+        let mut mlp_sizes = vec![("intermediate_size", config.intermediate_size)];
+        mlp_sizes.extend(config.moe.as_ref().map(|moe| ("moe_intermediate_size", moe.intermediate_size)));
+        let expert_counts = config.moe.as_ref().map(|moe| (moe.expert_count, moe.top_k));
+        let (hidden_size, head_dim) = (config.hidden_size, config.heads.head_dim);
+        device.backend().check_model_sizes(&ModelSizes { hidden_size, head_dim, mlp_sizes, expert_counts })?;
         let layout = ParameterLayout::new(config);
         let operands = allocate_zeros(device, device.dtype(), layout.element_count)?;
         for parameter in &layout.parameters {

@@ -200,3 +200,13 @@ fn gpu_check_runs_on_the_emulator() {
     let names: Vec<_> = passed.map(|part| part["name"].as_str().unwrap()).collect();
     assert_eq!(names, ["doctor", "verify", "bench opd", "bench opd --no-graphs"]);
 }
+
+#[test]
+fn sizes_past_the_kernels_limits_are_rejected_at_load() {
+    for (key, size) in [("head_dim", 48), ("hidden_size", 8200), ("moe_intermediate_size", 12), ("num_experts", 257)] {
+        let directory = tempdir().unwrap();
+        TinyModel::new("qwen3_moe").set(key, size).write(&directory);
+        let mut command = create_emulated_command(&directory, "", "generate --model . --prompt a --device cuda");
+        expect_failure(&mut command, &[&format!("error: {key} is {size}"), "--device cpu"]);
+    }
+}

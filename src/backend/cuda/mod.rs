@@ -28,7 +28,7 @@ use self::context::Context;
 pub use self::context::{Limits, format_version, initialize_driver, is_driver_present};
 use self::launch::Launcher;
 use self::transfer::Transfers;
-use super::{Backend, DType, DeviceInfo, Download, Tensor};
+use super::{Backend, DType, DeviceInfo, Download, ModelSizes, Tensor};
 
 /// Room for the partial sums of one operation.
 const WORKSPACE_BYTE_COUNT: usize = 32 << 20;
@@ -80,7 +80,7 @@ fn allocate_bytes(byte_count: usize) -> Result<u64> {
         Err(DriverError(sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY)) => {
             let (required, free) = (byte_count.div_ceil(1 << 20), result::mem_get_info()?.0 >> 20);
             bail!(
-                "cannot allocate {required} MiB on the GPU, which has {free} MiB free: use smaller models or a lower --batch-size"
+                "cannot allocate {required} MiB on the GPU, which has {free} MiB free: free some, or use smaller models"
             )
         }
         result => Ok(result?),
@@ -106,15 +106,17 @@ impl Backend for CudaBackend {
         Ok(Some(result::mem_get_info()?.0))
     }
 
-    fn check_model_sizes(&self, head_dim: usize, row_lengths: &[(&str, usize)]) -> Result<()> {
+    fn check_model_sizes(&self, sizes: &ModelSizes) -> Result<()> {
+        let &ModelSizes { hidden_size, head_dim, .. } = sizes;
         ensure!(
             [32, 64, 96, 128].contains(&head_dim),
             "head_dim is {head_dim}, and the CUDA kernels support 32, 64, 96 and 128: use --device cpu"
         );
-        for (key, length) in row_lengths {
+        for (key, length) in sizes.mlp_sizes.iter().chain(&[("hidden_size", hidden_size)]) {
             ensure!(length % 8 == 0, "{key} is {length}, and the CUDA kernels need a multiple of 8: use --device cpu");
         }
-        Ok(())
+        norm::check_hidden_size(hidden_size)?;
+        sizes.expert_counts.map_or(Ok(()), |(expert_count, top_k)| moe::check_router_sizes(expert_count, top_k))
     }
 
     fn allocate(&self, byte_count: usize) -> Result<u64> {

@@ -83,7 +83,7 @@ define_params! {
     }
 }
 
-fn check_router_sizes(expert_count: usize, top_k: usize) -> Result<()> {
+pub fn check_router_sizes(expert_count: usize, top_k: usize) -> Result<()> {
     let limits =
         [("num_experts", expert_count, RouterTiles::MAX_EXPERT_COUNT), ("num_experts_per_tok", top_k, WARP_SIZE)];
     for (key, size, limit) in limits {

@@ -47,15 +47,19 @@ define_params! {
     }
 }
 
+pub fn check_hidden_size(hidden_size: usize) -> Result<()> {
+    let limit = 4 * NormTiles::QUAD_COUNT * NormTiles::MAX_THREAD_COUNT;
+    ensure!(
+        hidden_size <= limit,
+        "hidden_size is {hidden_size}, and the CUDA kernels support at most {limit}: use --device cpu"
+    );
+    Ok(())
+}
+
 /// Returns the threads of a row of the float32 `input`, and the rows of a block of about `thread_count` threads.
 fn get_block_shape(input: &Tensor, thread_count: usize) -> Result<(usize, usize)> {
     let row_thread_count = count_row_packets(input)?.div_ceil(NormTiles::QUAD_COUNT).next_multiple_of(WARP_SIZE);
-    ensure!(
-        row_thread_count <= NormTiles::MAX_THREAD_COUNT,
-        "hidden_size is {}, and the CUDA kernels support at most {}: use --device cpu",
-        input.column_count(),
-        4 * NormTiles::QUAD_COUNT * NormTiles::MAX_THREAD_COUNT
-    );
+    check_hidden_size(input.column_count())?;
     Ok((row_thread_count, (thread_count / row_thread_count).max(1)))
 }
 

@@ -1,5 +1,4 @@
 use super::*;
-use crate::model::config::RopeConfig;
 
 const HEADS: HeadLayout = HeadLayout { head_count: 4, kv_head_count: 2, head_dim: 4 };
 /// The first spans two blocks of queries.
@@ -9,16 +8,22 @@ fn get_positions() -> impl Iterator<Item = usize> {
     LENGTHS.into_iter().flat_map(|length| 0..length)
 }
 
-fn rotate_rows(qkv: &[f64], rope: &RopeConfig, norm_weights: Option<&[f64]>, epsilon: f32) -> Vec<f64> {
+/// Returns the cosine and sine of a pair's angle, with an amplitude as YaRN has.
+fn compute_rotation(position: usize, pair: usize) -> [f64; 2] {
+    let angle = position as f64 * 0.8_f64.powi(pair as i32);
+    [1.25 * angle.cos(), 1.25 * angle.sin()]
+}
+
+fn rotate_rows(qkv: &[f64], norm_weights: Option<&[f64]>, epsilon: f32) -> Vec<f64> {
     let (mut output, head_dim) = (qkv.to_vec(), HEADS.head_dim);
     for (row, position) in output.chunks_mut(HEADS.qkv_size()).zip(get_positions()) {
         for (index, head) in row[..HEADS.qk_size()].chunks_mut(head_dim).enumerate() {
             let weight = norm_weights.map(|weights| &weights[usize::from(index >= HEADS.head_count) * head_dim..]);
             let input = weight.map_or(head.to_vec(), |weight| compute_rms_norm(head, weight, epsilon));
-            for (first, frequency) in rope.frequencies.iter().enumerate() {
-                let ((sin, cos), second) = ((frequency * position as f64).sin_cos(), first + head_dim / 2);
-                head[first] = rope.amplitude * (input[first] * cos - input[second] * sin);
-                head[second] = rope.amplitude * (input[second] * cos + input[first] * sin);
+            for first in 0..head_dim / 2 {
+                let ([cos, sin], second) = (compute_rotation(position, first), first + head_dim / 2);
+                head[first] = input[first] * cos - input[second] * sin;
+                head[second] = input[second] * cos + input[first] * sin;
             }
         }
     }
@@ -27,17 +32,20 @@ fn rotate_rows(qkv: &[f64], rope: &RopeConfig, norm_weights: Option<&[f64]>, eps
 
 #[test]
 fn rope_matches_its_formula_and_finite_differences() -> Result<()> {
-    let (rope, epsilon) = (RopeConfig { amplitude: 1.25, ..RopeConfig::create_unscaled(100.0, HEADS.head_dim) }, 0.1);
+    let (pair_count, epsilon) = (HEADS.head_dim / 2, 0.1);
+    let rotations =
+        (0..LENGTHS[0] * pair_count).flat_map(|index| compute_rotation(index / pair_count, index % pair_count));
+    let table_values: Vec<f32> = rotations.map(|value| value as f32).collect();
     for (dtype, has_norm) in [(F32, false), (F32, true), (Bf16, true)] {
         let fixture = Fixture::new(dtype);
         let sequences = &Sequences::upload(&fixture.device, LENGTHS)?;
-        let table = &fixture.upload(F32, &rope.create_table(LENGTHS[0]), HEADS.head_dim);
+        let table = &fixture.upload(F32, &table_values, HEADS.head_dim);
         let (qkv, values) = &fixture.create_random(dtype, sequences.token_count(), HEADS.qkv_size());
         let (weights, weight_values) = &fixture.create_random(dtype, 2, HEADS.head_dim);
         let raw_qk = fixture.allocate(dtype, sequences.token_count(), HEADS.qk_size());
         let raw_qk = has_norm.then_some(&raw_qk);
         let inputs = RopeInputs { heads: HEADS, sequences, table, norm_weights: has_norm.then_some(weights), epsilon };
-        let rotate = |qkv: &[f64], weights: &[f64]| rotate_rows(qkv, &rope, has_norm.then_some(weights), epsilon);
+        let rotate = |qkv: &[f64], weights: &[f64]| rotate_rows(qkv, has_norm.then_some(weights), epsilon);
         fixture.device.apply_rope(&Rope { qkv, raw_qk, inputs })?;
         fixture.assert_matches(qkv, &rotate(values, weight_values));
 
