@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use super::linear;
 use crate::backend::decode::LayerWeights;
-use crate::backend::operations::{Attention, AttentionGradient, Rope, RopeGradient, RopeInputs};
+use crate::backend::operations::{Attention, AttentionGradient, AttentionMask, Rope, RopeGradient, RopeInputs};
 use crate::backend::{DType, Device, Tensor};
 
 pub struct AttentionActivations {
@@ -31,7 +31,16 @@ pub fn forward(
     device.apply_rope(&Rope { qkv: &qkv, raw_qk: raw_qk.as_ref(), inputs: rope })?;
     let context = device.allocate_activation(token_count, heads.query_size())?;
     let log_sum_exp = device.allocate_scratch(DType::F32, heads.head_count, token_count)?;
-    device.apply_attention(&Attention { output: &context, log_sum_exp: &log_sum_exp, qkv: &qkv, heads, sequences })?;
+    device.apply_attention(&Attention {
+        output: &context,
+        log_sum_exp: &log_sum_exp,
+        qkv: &qkv,
+        heads,
+        sequences,
+        queries: None,
+        mask: AttentionMask::Causal,
+        dropout: None,
+    })?;
     let output = linear::forward(device, &layer.output, &context, None)?;
     Ok((output, AttentionActivations { input, raw_qk, qkv, log_sum_exp, context }))
 }
@@ -51,9 +60,19 @@ pub fn backward(
     let qkv_gradient = &device.allocate_activation(token_count, heads.qkv_size())?;
     device.backpropagate_attention(&AttentionGradient {
         qkv_gradient,
+        query_gradient: None,
         row_dots: &device.allocate_scratch(DType::F32, heads.head_count, token_count)?,
         output_gradient: context_gradient,
-        forward: Attention { output: &context, log_sum_exp: &log_sum_exp, qkv: &qkv, heads, sequences },
+        forward: Attention {
+            output: &context,
+            log_sum_exp: &log_sum_exp,
+            qkv: &qkv,
+            heads,
+            sequences,
+            queries: None,
+            mask: AttentionMask::Causal,
+            dropout: None,
+        },
     })?;
     device.backpropagate_rope(&RopeGradient {
         qkv_gradient,

@@ -9,7 +9,7 @@ use super::mlp::{self, MlpActivations};
 use crate::backend::DType::F32;
 use crate::backend::decode::{DecoderWeights, LayerWeights};
 use crate::backend::operations::{
-    FillZero, GatherRows, RmsNorm, RmsNormGradient, RopeInputs, RouterLoss, ScatterAddRows, Sequences,
+    FillZero, GatherRows, Norm, NormGradient, NormKind, RopeInputs, RouterLoss, ScatterAddRows, Sequences,
 };
 use crate::backend::{DType, Device, ModelSizes, Tensor};
 
@@ -144,7 +144,10 @@ impl Decoder {
         let (row_count, hidden_size) = (stream.row_count(), stream.column_count());
         let sum = if branch.is_some() { device.allocate_scratch(F32, row_count, hidden_size)? } else { stream.clone() };
         let output = device.allocate_activation(row_count, hidden_size)?;
-        device.apply_rms_norm(&RmsNorm {
+        device.apply_norm(&Norm {
+            dropout: None,
+            bias: None,
+            kind: NormKind::Rms,
             output: &output,
             sum_and_branch: branch.as_ref().map(|branch| (&sum, branch)),
             residual: &stream,
@@ -261,7 +264,10 @@ impl TrainableDecoder {
         device.fill_zero(&FillZero { output: residual_gradient })?;
         // Turns the gradient of a norm's output into that of the residual stream before the norm.
         let backpropagate_norm = |gradient: Tensor, input: Tensor, weight, weight_gradient| {
-            device.backpropagate_rms_norm(&RmsNormGradient {
+            device.backpropagate_norm(&NormGradient {
+                bias_gradient: None,
+                dropout: None,
+                kind: NormKind::Rms,
                 residual_gradient,
                 gradient: &gradient,
                 weight_gradient,

@@ -6,7 +6,8 @@ use super::linear;
 use crate::backend::DType::{F32, U32};
 use crate::backend::decode::{LayerWeights, Router};
 use crate::backend::operations::{
-    CombineExperts, DispatchTokens, Matmul, MatmulForm, RouteTokens, RouterGradient, Routing, Swiglu, SwigluGradient,
+    CombineExperts, DispatchTokens, GateKind, GatedActivation, GatedActivationGradient, Matmul, MatmulForm,
+    RouteTokens, RouterGradient, Routing,
 };
 use crate::backend::{Device, Tensor};
 
@@ -114,7 +115,7 @@ fn forward_gated(
 ) -> Result<(Tensor, GatedActivations)> {
     let gate_up = linear::forward(device, &layer.gate_up, &input, routing)?;
     let product = device.allocate_activation(gate_up.row_count(), gate_up.column_count() / 2)?;
-    device.apply_swiglu(&Swiglu { output: &product, gate_up: &gate_up })?;
+    device.apply_gate(&GatedActivation { output: &product, gate_up: &gate_up, kind: GateKind::Silu })?;
     let output = linear::forward(device, &layer.down, &product, routing)?;
     Ok((output, GatedActivations { input, gate_up, product }))
 }
@@ -127,6 +128,10 @@ fn backward_gated(
     routing: Option<&Routing>,
 ) -> Result<Tensor> {
     let product_gradient = linear::backward(device, (&layer.down, &gradients.down), product, output_gradient, routing)?;
-    device.backpropagate_swiglu(&SwigluGradient { gate_up: &gate_up, output_gradient: &product_gradient })?;
+    device.backpropagate_gate(&GatedActivationGradient {
+        gate_up: &gate_up,
+        output_gradient: &product_gradient,
+        kind: GateKind::Silu,
+    })?;
     linear::backward(device, (&layer.gate_up, &gradients.gate_up), input, &gate_up, routing)
 }

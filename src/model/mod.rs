@@ -1,9 +1,10 @@
-//! The decoder family, written once over the backend.
+//! The decoder family and the decision encoder, written once over the backend.
 
 mod attention;
 pub mod config;
 pub mod config_file;
 pub mod decoder;
+pub mod encoder;
 mod export;
 mod inferred_config;
 pub mod layout;

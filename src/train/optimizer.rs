@@ -137,6 +137,7 @@ impl<'a> Optimizer<'a> {
         for (range, scale) in &self.segments {
             let slice = |tensor: &Tensor| tensor.slice_columns(range.clone());
             device.update_parameters(&UpdateParameters {
+                used_rows: None,
                 parameters: &slice(&model.parameters),
                 operand_copy: model.get_operand_copy().map(slice).as_ref(),
                 state: &self.state.iter().map(slice).collect::<Vec<_>>(),

@@ -6,7 +6,7 @@ use super::Purpose::{Benchmark, Check};
 use super::rope::format_shape;
 use super::{CaseTable, Cost, Harness, Tolerance, create_reference_device};
 use crate::backend::DType::F32;
-use crate::backend::operations::{Attention, AttentionGradient, HeadLayout, Sequences};
+use crate::backend::operations::{Attention, AttentionGradient, AttentionMask, HeadLayout, Sequences};
 use crate::backend::{Device, Tensor};
 
 /// Gives scores a standard deviation of 1.3, so that the softmax is far from uniform.
@@ -53,6 +53,9 @@ fn run_attention(harness: &Harness, heads: HeadLayout, lengths: &[usize], amplit
         qkv: &harness.create_random(device.dtype(), token_count, heads.qkv_size(), amplitude)?,
         heads,
         sequences,
+        queries: None,
+        mask: AttentionMask::Causal,
+        dropout: None,
     };
     // Two products over the causal half of the scores, and five in the backward pass, as FlashAttention counts them.
     let product_flop_count = heads.query_size() * lengths.iter().map(|length| length * length).sum::<usize>();
@@ -70,6 +73,7 @@ fn run_attention(harness: &Harness, heads: HeadLayout, lengths: &[usize], amplit
         device.upload_floats(forward.output, &compute_reference_output(device, forward, lengths)?)?;
     }
     let backward = AttentionGradient {
+        query_gradient: None,
         qkv_gradient: &device.allocate_activation(token_count, heads.qkv_size())?,
         row_dots: &device.allocate(F32, heads.head_count, token_count)?,
         output_gradient: &harness.create_operand(token_count, heads.query_size())?,
@@ -92,6 +96,15 @@ fn compute_reference_output(device: &Device, forward: Attention, lengths: &[usiz
     reference.upload_floats(qkv, &device.download_floats(forward.qkv)?)?;
     let (log_sum_exp, sequences) =
         (&allocate_like(forward.log_sum_exp)?, &Sequences::upload(&reference, lengths.iter().copied())?);
-    reference.apply_attention(&Attention { output, log_sum_exp, qkv, heads: forward.heads, sequences })?;
+    reference.apply_attention(&Attention {
+        output,
+        log_sum_exp,
+        qkv,
+        heads: forward.heads,
+        sequences,
+        queries: None,
+        mask: AttentionMask::Causal,
+        dropout: None,
+    })?;
     reference.download_floats(output)
 }

@@ -5,7 +5,7 @@ use anyhow::Result;
 use super::Purpose::{Benchmark, Check};
 use super::{CaseTable, Cost, Harness, Tolerance};
 use crate::backend::DType::F32;
-use crate::backend::operations::{RmsNorm, RmsNormGradient};
+use crate::backend::operations::{Norm, NormGradient, NormKind};
 
 const EPSILON: f32 = 1e-6;
 
@@ -44,7 +44,16 @@ fn run_norm(harness: &Harness, row_count: usize, size: usize, amplitude: f32) ->
             [output, residual].into_iter().chain(sum_and_branch.into_iter().flat_map(<[_; 2]>::from)),
         );
         harness.run(name, cost, &|device| {
-            device.apply_rms_norm(&RmsNorm { output, sum_and_branch, residual, weight, epsilon: EPSILON })
+            device.apply_norm(&Norm {
+                dropout: None,
+                bias: None,
+                kind: NormKind::Rms,
+                output,
+                sum_and_branch,
+                residual,
+                weight,
+                epsilon: EPSILON,
+            })
         })?;
         harness.record(name, output, tolerance)?;
     }
@@ -54,10 +63,19 @@ fn run_norm(harness: &Harness, row_count: usize, size: usize, amplitude: f32) ->
     let residual_gradient = &harness.create_random(F32, row_count, size, amplitude.recip())?;
     let (gradient, weight_gradient) =
         (&harness.create_operand(row_count, size)?, &harness.create_random(F32, 1, size, 1.0)?);
-    let arguments =
-        RmsNormGradient { residual_gradient, gradient, weight_gradient, input: residual, weight, epsilon: EPSILON };
+    let arguments = NormGradient {
+        bias_gradient: None,
+        dropout: None,
+        kind: NormKind::Rms,
+        residual_gradient,
+        gradient,
+        weight_gradient,
+        input: residual,
+        weight,
+        epsilon: EPSILON,
+    };
     let cost = Cost::count_bytes([residual_gradient, residual_gradient, gradient, gradient, residual]);
-    harness.run("backward", cost, &|device| device.backpropagate_rms_norm(&arguments))?;
+    harness.run("backward", cost, &|device| device.backpropagate_norm(&arguments))?;
     harness.record("residual_gradient", residual_gradient, tolerance)?;
     harness.record("gradient", gradient, tolerance)?;
     harness.record("weight_gradient", weight_gradient, Tolerance::for_sum(size.max(row_count)))

@@ -50,6 +50,7 @@ fn run_steps(harness: &Harness, rule: UpdateRule, count: usize, max_norm: f32) -
     for (step, amplitude) in (1..).zip(&GRADIENT_AMPLITUDES[..step_count]) {
         let gradient = &harness.create_random(F32, 1, count, *amplitude)?;
         let arguments = UpdateParameters {
+            used_rows: None,
             parameters,
             operand_copy: operand_copy.as_ref(),
             state: &state,

@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use super::Purpose::{Benchmark, Check};
 use super::{CaseTable, Cost, Harness, Tolerance};
-use crate::backend::operations::{Swiglu, SwigluGradient};
+use crate::backend::operations::{GateKind, GatedActivation, GatedActivationGradient};
 
 pub(super) fn add_cases(table: &mut CaseTable) {
     let shapes = [
@@ -26,13 +26,13 @@ fn run_swiglu(harness: &Harness, row_count: usize, size: usize, amplitude: f32) 
     let gate_up = &harness.create_random(harness.device.dtype(), row_count, 2 * size, amplitude)?;
     let output = &harness.device.allocate_activation(row_count, size)?;
     harness.run("forward", Cost::count_bytes([output, gate_up]), &|device| {
-        device.apply_swiglu(&Swiglu { output, gate_up })
+        device.apply_gate(&GatedActivation { output, gate_up, kind: GateKind::Silu })
     })?;
     harness.record("output", output, Tolerance::ELEMENTWISE)?;
 
     let output_gradient = &harness.create_operand(row_count, size)?;
     harness.run("backward", Cost::count_bytes([gate_up, gate_up, output_gradient]), &|device| {
-        device.backpropagate_swiglu(&SwigluGradient { gate_up, output_gradient })
+        device.backpropagate_gate(&GatedActivationGradient { gate_up, output_gradient, kind: GateKind::Silu })
     })?;
     harness.record_columns("gate gradient", gate_up, 0..size, Tolerance::ELEMENTWISE)?;
     harness.record_columns("up gradient", gate_up, size..2 * size, Tolerance::ELEMENTWISE)

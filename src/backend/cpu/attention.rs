@@ -1,16 +1,17 @@
-//! Causal attention, a block of queries at a time, so that scores stay in cache and masked blocks are skipped.
+//! Attention, a block of queries at a time, so that scores stay in cache and masked blocks are skipped.
 
 use std::ops::Range;
 
 use anyhow::Result;
 
+use super::dropout::DropoutMasks;
 use super::matrix::{Matrix, MatrixMut};
 use super::memory::Access;
 use super::parallel::run_tasks;
 use super::vector::{compute_dot, compute_exp, exponentiate, round_values, scale_values, vectorize};
 use crate::backend::DType;
 use crate::backend::operations::MatmulForm::{Forward, InputGradient, WeightGradient};
-use crate::backend::operations::{Attention, AttentionGradient, HeadLayout, Sequences};
+use crate::backend::operations::{Attention, AttentionGradient, AttentionMask, HeadLayout, Sequences};
 
 const QUERY_BLOCK_SIZE: usize = 64;
 
@@ -35,10 +36,60 @@ fn slice_head(rows: Matrix<'_>, head: usize, head_dim: usize) -> Matrix<'_> {
     rows.slice_columns(head * head_dim..(head + 1) * head_dim)
 }
 
-/// Returns the queries, keys and values that query head `head` uses.
-fn slice_qkv(qkv: Matrix<'_>, heads: HeadLayout, head: usize) -> [Matrix<'_>; 3] {
-    let key_head = heads.head_count + head / heads.group_size();
-    [head, key_head, key_head + heads.kv_head_count].map(|head| slice_head(qkv, head, heads.head_dim))
+/// `Attention`'s inputs as slices.
+#[derive(Clone, Copy)]
+struct Inputs<'a> {
+    queries: Matrix<'a>,
+    keys_and_values: Matrix<'a>,
+    heads: HeadLayout,
+    mask: AttentionMask,
+    dropout: Option<DropoutMasks<'a>>,
+    dtype: DType,
+}
+
+/// One sequence's rows among the queries and among the keys.
+#[derive(Clone)]
+struct SequenceRows {
+    queries: Range<usize>,
+    keys: Range<usize>,
+}
+
+fn list_sequences(attention: &Attention) -> Vec<SequenceRows> {
+    let ranges = get_token_ranges(attention.get_query_sequences()).zip(get_token_ranges(attention.sequences));
+    ranges.map(|(queries, keys)| SequenceRows { queries, keys }).collect()
+}
+
+impl<'a> Inputs<'a> {
+    fn read(access: &'a Access, attention: &Attention) -> Result<Self> {
+        let &Attention { qkv, queries, heads, mask, dropout, .. } = attention;
+        let (dtype, qkv) = (qkv.dtype(), access.read_matrix(qkv)?);
+        let (queries, keys_and_values) = match queries {
+            Some(queries) => (access.read_matrix(queries.rows)?, qkv),
+            None => (qkv, qkv.slice_columns(heads.query_size()..heads.qkv_size())),
+        };
+        Ok(Self { queries, keys_and_values, heads, mask, dropout: DropoutMasks::read(access, dropout), dtype })
+    }
+
+    /// Returns the queries, keys and values that query head `head` uses.
+    fn slice_qkv(&self, rows: &SequenceRows, head: usize) -> [Matrix<'a>; 3] {
+        let (heads, keys_and_values) = (self.heads, self.keys_and_values.slice_rows(rows.keys.clone()));
+        let key_head = head / heads.group_size();
+        [
+            slice_head(self.queries.slice_rows(rows.queries.clone()), head, heads.head_dim),
+            slice_head(keys_and_values, key_head, heads.head_dim),
+            slice_head(keys_and_values, key_head + heads.kv_head_count, heads.head_dim),
+        ]
+    }
+
+    /// Zeroes the elements of `row`, one for each of `keys`, that the query at `position` does not see.
+    /// Returns the others.
+    fn mask_row<'b>(&self, row: &'b mut [f32], position: usize, keys: &Range<usize>) -> &'b mut [f32] {
+        let visible = self.mask.get_visible_keys(position..position + 1, keys.end);
+        let columns = visible.start - keys.start..visible.end - keys.start;
+        row[..columns.start].fill(0.0);
+        row[columns.end..].fill(0.0);
+        &mut row[columns]
+    }
 }
 
 /// Stores `left * right^T` in `buffer`.
@@ -47,31 +98,41 @@ fn multiply_into(buffer: &mut Vec<f32>, left: Matrix, right: Matrix) {
     MatrixMut::new(buffer, right.shape().0).store_product(left, right, Forward, false);
 }
 
+fn apply_mask(values: &mut [f32], mask: &[f32], scale: f32) {
+    vectorize!(values.iter_mut().zip(mask).for_each(|(value, mask)| *value *= mask * scale));
+}
+
 pub fn apply_attention(access: &Access, arguments: &Attention) -> Result<()> {
-    let &Attention { output, log_sum_exp, qkv, heads, sequences } = arguments;
-    let (dtype, qkv) = (qkv.dtype(), access.read_matrix(qkv)?);
-    let (mut output, mut log_sum_exp) = (access.write_matrix(output)?, access.write_matrix(log_sum_exp)?);
+    let inputs @ Inputs { heads, mask, dropout, dtype, .. } = Inputs::read(access, arguments)?;
+    let mut output = access.write_matrix(arguments.output)?;
+    let mut log_sum_exp = access.write_matrix(arguments.log_sum_exp)?;
     let mut tasks = Vec::new();
-    for tokens in get_token_ranges(sequences) {
-        let (mut output, mut log_sum_exp) = (output.take_rows(tokens.len()), log_sum_exp.take_columns(tokens.len()));
+    for rows in list_sequences(arguments) {
+        let query_count = rows.queries.len();
+        let (mut output, mut log_sum_exp) = (output.take_rows(query_count), log_sum_exp.take_columns(query_count));
         for head in 0..heads.head_count {
-            let inputs = slice_qkv(qkv.slice_rows(tokens.clone()), heads, head);
-            tasks.push((output.take_columns(heads.head_dim), log_sum_exp.take_rows(1), inputs));
+            tasks.push((output.take_columns(heads.head_dim), log_sum_exp.take_rows(1), rows.clone(), head));
         }
     }
-    run_tasks(tasks.into_iter(), |(output, mut log_sum_exp, [queries, keys, values])| {
-        let (mut scores, mut factors) = (Vec::new(), [0.0; QUERY_BLOCK_SIZE]);
+    run_tasks(tasks.into_iter(), |(output, mut log_sum_exp, rows, head)| {
+        let [queries, keys, values] = inputs.slice_qkv(&rows, head);
+        let (mut scores, mut dropout_mask, mut factors) = (Vec::new(), Vec::new(), [0.0; QUERY_BLOCK_SIZE]);
         for (positions, mut output) in output.split_rows(QUERY_BLOCK_SIZE) {
-            let key_count = positions.end;
-            multiply_into(&mut scores, queries.slice_rows(positions.clone()), keys.slice_rows(0..key_count));
+            let visible_keys = mask.get_visible_keys(positions.clone(), rows.keys.len());
+            let key_count = visible_keys.len();
+            multiply_into(&mut scores, queries.slice_rows(positions.clone()), keys.slice_rows(visible_keys.clone()));
             for ((row, position), factor) in scores.chunks_mut(key_count).zip(positions.clone()).zip(&mut factors) {
-                let (visible, masked) = row.split_at_mut(position + 1);
-                masked.fill(0.0);
+                let visible = inputs.mask_row(row, position, &visible_keys);
                 (*factor, log_sum_exp.row(0)[position]) = exponentiate_scores(visible, heads.head_dim, dtype);
+            }
+            if let Some(dropout) = dropout {
+                dropout.fill_attention_mask(&mut dropout_mask, rows.queries.start, head, positions.clone(), key_count);
+                apply_mask(&mut scores, &dropout_mask, 1.0);
+                scale_values(&mut factors, dropout.scale);
             }
             output.store_product(
                 Matrix::new(&scores, key_count),
-                values.slice_rows(0..key_count),
+                values.slice_rows(visible_keys),
                 InputGradient,
                 false,
             );
@@ -88,61 +149,77 @@ struct GroupGradient<'a> {
     query_gradients: MatrixMut<'a>,
     key_gradients: MatrixMut<'a>,
     value_gradients: MatrixMut<'a>,
-    tokens: Range<usize>,
+    rows: SequenceRows,
     first_head: usize,
 }
 
-pub fn backpropagate_attention(access: &Access, arguments: &AttentionGradient) -> Result<()> {
-    let Attention { output, log_sum_exp, qkv, heads, sequences } = arguments.forward;
-    let (dtype, head_dim) = (qkv.dtype(), heads.head_dim);
-    let (qkv, output, log_sum_exp) =
-        (access.read_matrix(qkv)?, access.read_matrix(output)?, access.read_matrix(log_sum_exp)?);
-    let output_gradient = access.read_matrix(arguments.output_gradient)?;
-    let mut qkv_gradient = access.write_matrix(arguments.qkv_gradient)?;
+fn split_gradients<'a>(access: &'a Access, arguments: &AttentionGradient) -> Result<Vec<GroupGradient<'a>>> {
+    let heads = arguments.forward.heads;
+    let mut kv_gradient = access.write_matrix(arguments.qkv_gradient)?;
+    let mut query_gradient = match arguments.query_gradient {
+        Some(gradient) => access.write_matrix(gradient)?,
+        None => kv_gradient.take_columns(heads.query_size()),
+    };
     let mut tasks = Vec::new();
-    for tokens in get_token_ranges(sequences) {
-        let mut remaining = qkv_gradient.take_rows(tokens.len());
-        let mut query_gradients = remaining.take_columns(heads.query_size());
-        let mut key_gradients = remaining.take_columns(heads.kv_head_count * head_dim);
+    for rows in list_sequences(&arguments.forward) {
+        let mut query_gradients = query_gradient.take_rows(rows.queries.len());
+        let mut value_gradients = kv_gradient.take_rows(rows.keys.len());
+        let mut key_gradients = value_gradients.take_columns(heads.kv_head_count * heads.head_dim);
         tasks.extend((0..heads.kv_head_count).map(|kv_head| GroupGradient {
-            query_gradients: query_gradients.take_columns(heads.group_size() * head_dim),
-            key_gradients: key_gradients.take_columns(head_dim),
-            value_gradients: remaining.take_columns(head_dim),
-            tokens: tokens.clone(),
+            query_gradients: query_gradients.take_columns(heads.group_size() * heads.head_dim),
+            key_gradients: key_gradients.take_columns(heads.head_dim),
+            value_gradients: value_gradients.take_columns(heads.head_dim),
+            rows: rows.clone(),
             first_head: kv_head * heads.group_size(),
         }));
     }
-    run_tasks(tasks.into_iter(), |mut task| {
-        let tokens = task.tokens;
-        let (mut key_sums, mut value_sums) = (vec![0.0; tokens.len() * head_dim], vec![0.0; tokens.len() * head_dim]);
-        let (mut probabilities, mut score_gradients) = (Vec::new(), Vec::new());
+    Ok(tasks)
+}
+
+pub fn backpropagate_attention(access: &Access, arguments: &AttentionGradient) -> Result<()> {
+    let inputs @ Inputs { heads, mask, dropout, dtype, .. } = Inputs::read(access, &arguments.forward)?;
+    let (head_dim, output) = (heads.head_dim, access.read_matrix(arguments.forward.output)?);
+    let log_sum_exp = access.read_matrix(arguments.forward.log_sum_exp)?;
+    let output_gradient = access.read_matrix(arguments.output_gradient)?;
+    run_tasks(split_gradients(access, arguments)?.into_iter(), |mut task| {
+        let rows = task.rows;
+        let [mut key_sums, mut value_sums] = [(); 2].map(|()| vec![0.0; rows.keys.len() * head_dim]);
+        let (mut probabilities, mut score_gradients, mut dropout_mask) = (Vec::new(), Vec::new(), Vec::new());
         for head in task.first_head..task.first_head + heads.group_size() {
-            let [queries, keys, values] = slice_qkv(qkv.slice_rows(tokens.clone()), heads, head);
-            let [output, output_gradient] =
-                [output, output_gradient].map(|rows| slice_head(rows.slice_rows(tokens.clone()), head, head_dim));
-            let log_sum_exp = &log_sum_exp.row(head)[tokens.clone()];
+            let [queries, keys, values] = inputs.slice_qkv(&rows, head);
+            let [output, output_gradient] = [output, output_gradient]
+                .map(|matrix| slice_head(matrix.slice_rows(rows.queries.clone()), head, head_dim));
+            let log_sum_exp = &log_sum_exp.row(head)[rows.queries.clone()];
             for (positions, mut query_gradients) in
                 task.query_gradients.take_columns(head_dim).split_rows(QUERY_BLOCK_SIZE)
             {
-                let key_count = positions.end;
+                let visible_keys = mask.get_visible_keys(positions.clone(), rows.keys.len());
+                let key_count = visible_keys.len();
                 let [queries, gradients] = [queries, output_gradient].map(|rows| rows.slice_rows(positions.clone()));
-                let [keys, values] = [keys, values].map(|rows| rows.slice_rows(0..key_count));
+                let [keys, values] = [keys, values].map(|rows| rows.slice_rows(visible_keys.clone()));
                 multiply_into(&mut probabilities, queries, keys);
                 multiply_into(&mut score_gradients, gradients, values);
-                let rows = probabilities.chunks_mut(key_count).zip(score_gradients.chunks_mut(key_count));
-                for ((scores, gradients), position) in rows.zip(positions) {
-                    let row_dot = compute_dot(output.row(position), output_gradient.row(position));
-                    backpropagate_softmax(scores, gradients, log_sum_exp[position], row_dot, get_score_scale(head_dim));
-                    scores[position + 1..].fill(0.0);
-                    gradients[position + 1..].fill(0.0);
+                if let Some(dropout) = dropout {
+                    let first_row = rows.queries.start;
+                    dropout.fill_attention_mask(&mut dropout_mask, first_row, head, positions.clone(), key_count);
+                    apply_mask(&mut score_gradients, &dropout_mask, dropout.scale);
                 }
+                let score_rows = probabilities.chunks_mut(key_count).zip(score_gradients.chunks_mut(key_count));
+                for ((scores, gradients), position) in score_rows.zip(positions) {
+                    let row_dot = compute_dot(output.row(position), output_gradient.row(position));
+                    let [scores, gradients] =
+                        [scores, gradients].map(|row| inputs.mask_row(row, position, &visible_keys));
+                    backpropagate_softmax(scores, gradients, log_sum_exp[position], row_dot, get_score_scale(head_dim));
+                }
+                dropout.inspect(|dropout| apply_mask(&mut probabilities, &dropout_mask, dropout.scale));
                 round_values(&mut probabilities, dtype);
                 round_values(&mut score_gradients, dtype);
                 let [probabilities, score_gradients] =
                     [&probabilities, &score_gradients].map(|rows| Matrix::new(rows, key_count));
                 query_gradients.store_product(score_gradients, keys, InputGradient, false);
-                let [mut key_sums, mut value_sums] =
-                    [&mut key_sums, &mut value_sums].map(|sums| MatrixMut::new(sums, head_dim).take_rows(key_count));
+                let [mut key_sums, mut value_sums] = [&mut key_sums, &mut value_sums].map(|sums| {
+                    MatrixMut::new(&mut sums[visible_keys.start * head_dim..], head_dim).take_rows(key_count)
+                });
                 key_sums.store_product(score_gradients, queries, WeightGradient, true);
                 value_sums.store_product(probabilities, gradients, WeightGradient, true);
             }

@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 
+use super::activation::activate_rows;
 use super::kv_cache::HeadCache;
 use super::matmul::multiply_streamed;
 use super::matrix::{Matrix, MatrixMut, Operand};
@@ -11,9 +12,9 @@ use super::norm::normalize_row;
 use super::parallel::{run_rows, run_tasks};
 use super::rope::Rotation;
 use super::sampling::sample_token;
-use super::swiglu::activate_rows;
 use super::vector::{add_scaled, round_values};
 use crate::backend::decode::{DecodeRow, DecodeTokens, LayerCache, LayerWeights, Linear, TOKEN_IS_STOP};
+use crate::backend::operations::GateKind;
 use crate::backend::{DType, Tensor};
 
 pub fn decode_tokens(access: &Access, arguments: &DecodeTokens) -> Result<()> {
@@ -215,7 +216,7 @@ impl<'a> Layer<'a> {
     fn apply_experts(&self, input: &[f32], expert_offsets: &[u32]) -> Vec<f32> {
         let gate_up = self.gate_up.apply_grouped(input, expert_offsets);
         let mut activated = vec![0.0; gate_up.len() / 2];
-        activate_rows(&mut activated, &gate_up, self.down.weight.shape().1);
+        activate_rows(&mut activated, &gate_up, self.down.weight.shape().1, GateKind::Silu);
         round_values(&mut activated, self.dtype);
         self.down.apply_grouped(&activated, expert_offsets)
     }

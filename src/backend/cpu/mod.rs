@@ -3,10 +3,13 @@
 //! Operations compute on float32 slices; `memory::Access` widens bfloat16 activations and rounds them back.
 //! The same input gives the same bits on one machine, whatever the number of threads.
 
+mod activation;
 mod attention;
+mod decision;
 mod decode;
 mod divergence;
 mod dot_kernel;
+mod dropout;
 mod kv_cache;
 mod matmul;
 mod matrix;
@@ -18,7 +21,6 @@ mod parallel;
 mod rope;
 mod rows;
 mod sampling;
-mod swiglu;
 mod system;
 #[cfg(test)]
 mod tests;
@@ -112,14 +114,16 @@ delegate_operations! {
     matmul::multiply_matrices: Matmul,
     rows::add_bias: AddBias,
     rows::accumulate_bias_gradient: BiasGradient,
-    norm::apply_rms_norm: RmsNorm,
-    norm::backpropagate_rms_norm: RmsNormGradient,
+    norm::apply_norm: Norm,
+    norm::backpropagate_norm: NormGradient,
     rope::apply_rope: Rope,
     rope::backpropagate_rope: RopeGradient,
     attention::apply_attention: Attention,
     attention::backpropagate_attention: AttentionGradient,
-    swiglu::apply_swiglu: Swiglu,
-    swiglu::backpropagate_swiglu: SwigluGradient,
+    activation::apply_gate: GatedActivation,
+    activation::backpropagate_gate: GatedActivationGradient,
+    activation::apply_activation: Activation,
+    activation::backpropagate_activation: ActivationGradient,
     moe::route_tokens: RouteTokens,
     moe::dispatch_tokens: DispatchTokens,
     moe::combine_experts: CombineExperts,
@@ -127,6 +131,7 @@ delegate_operations! {
     moe::compute_router_loss: RouterLoss,
     moe::backpropagate_router: RouterGradient,
     divergence::compute_divergence: Divergence,
+    decision::compute_decision_loss: DecisionLoss,
     optimizer::compute_squared_norm: SquaredNorm,
     optimizer::update_parameters: UpdateParameters,
     kv_cache::store_kv: StoreKv,

@@ -6,7 +6,7 @@ use super::launch::define_params;
 use super::rows::create_segment_grid;
 use super::{CudaBackend, get_suffix};
 use crate::backend::Tensor;
-use crate::backend::operations::{Swiglu, SwigluGradient};
+use crate::backend::operations::{GatedActivation, GatedActivationGradient};
 
 /// Packets that a lane has in flight from each input.
 const PACKET_COUNT: usize = 2;
@@ -15,11 +15,11 @@ define_params! {
     struct SwigluParams: 24 { product: u64, gate_up: u64, row_count: i32, column_count: i32 }
 }
 
-pub fn apply(backend: &CudaBackend, arguments: &Swiglu) -> Result<()> {
+pub fn apply(backend: &CudaBackend, arguments: &GatedActivation) -> Result<()> {
     launch_kernel(backend, "apply_swiglu", arguments.output, arguments.gate_up)
 }
 
-pub fn backpropagate(backend: &CudaBackend, arguments: &SwigluGradient) -> Result<()> {
+pub fn backpropagate(backend: &CudaBackend, arguments: &GatedActivationGradient) -> Result<()> {
     launch_kernel(backend, "backpropagate_swiglu", arguments.output_gradient, arguments.gate_up)
 }
 

@@ -83,7 +83,7 @@ impl Tiles {
 }
 
 impl AttentionParams {
-    fn new(&Attention { output, log_sum_exp, qkv, heads, sequences }: &Attention) -> Result<Self> {
+    fn new(&Attention { output, log_sum_exp, qkv, heads, sequences, .. }: &Attention) -> Result<Self> {
         Ok(Self {
             output: output.address(),
             log_sum_exp: log_sum_exp.address(),

@@ -6,7 +6,7 @@ use super::launch::{Grid, define_params};
 use super::rows::{WARP_SIZE, accumulate_partial_sums, count_row_packets, get_partial_sums};
 use super::{CudaBackend, get_optional_address, get_suffix};
 use crate::backend::Tensor;
-use crate::backend::operations::{RmsNorm, RmsNormGradient};
+use crate::backend::operations::{Norm, NormGradient};
 
 /// Mirrors `NormTiles`.
 struct NormTiles;
@@ -63,8 +63,8 @@ fn get_block_shape(input: &Tensor, thread_count: usize) -> Result<(usize, usize)
     Ok((row_thread_count, (thread_count / row_thread_count).max(1)))
 }
 
-pub fn apply(backend: &CudaBackend, arguments: &RmsNorm) -> Result<()> {
-    let &RmsNorm { output, sum_and_branch, residual, weight, epsilon } = arguments;
+pub fn apply(backend: &CudaBackend, arguments: &Norm) -> Result<()> {
+    let &Norm { output, sum_and_branch, residual, weight, epsilon, .. } = arguments;
     let (row_thread_count, block_row_count) = get_block_shape(residual, NormTiles::FORWARD_THREAD_COUNT)?;
     let (sum, branch) = sum_and_branch.unzip();
     let params = NormParams {
@@ -82,8 +82,8 @@ pub fn apply(backend: &CudaBackend, arguments: &RmsNorm) -> Result<()> {
     backend.launcher.launch("norm", &format!("apply_rms_norm_{}", get_suffix(weight)), grid, &params)
 }
 
-pub fn backpropagate(backend: &CudaBackend, arguments: &RmsNormGradient) -> Result<()> {
-    let &RmsNormGradient { residual_gradient, gradient, weight_gradient, input, weight, epsilon } = arguments;
+pub fn backpropagate(backend: &CudaBackend, arguments: &NormGradient) -> Result<()> {
+    let &NormGradient { residual_gradient, gradient, weight_gradient, input, weight, epsilon, .. } = arguments;
     let (row_thread_count, block_row_count) = get_block_shape(input, NormTiles::BACKWARD_THREAD_COUNT)?;
     let thread_count = block_row_count * row_thread_count;
     // The registers of a multiprocessor hold `MAX_THREAD_COUNT` threads of this kernel.

@@ -1,6 +1,6 @@
 //! Maps each operation to its launcher.
 
-use anyhow::Result;
+use anyhow::{Result, bail, ensure};
 use cudarc::driver::result;
 
 use super::{CudaBackend, activation, attention, grouped_gemm, jsd, moe, norm, optimizer, rope, rows};
@@ -34,11 +34,13 @@ impl Operations for CudaBackend {
         rows::accumulate_bias_gradient(self, arguments)
     }
 
-    fn apply_rms_norm(&self, arguments: &RmsNorm) -> Result<()> {
+    fn apply_norm(&self, arguments: &Norm) -> Result<()> {
+        ensure!(arguments.kind == NormKind::Rms, "no LayerNorm kernel");
         norm::apply(self, arguments)
     }
 
-    fn backpropagate_rms_norm(&self, arguments: &RmsNormGradient) -> Result<()> {
+    fn backpropagate_norm(&self, arguments: &NormGradient) -> Result<()> {
+        ensure!(arguments.kind == NormKind::Rms, "no LayerNorm kernel");
         norm::backpropagate(self, arguments)
     }
 
@@ -51,19 +53,35 @@ impl Operations for CudaBackend {
     }
 
     fn apply_attention(&self, arguments: &Attention) -> Result<()> {
+        ensure!(arguments.mask == AttentionMask::Causal, "no kernel for this mask");
         attention::apply(self, arguments)
     }
 
     fn backpropagate_attention(&self, arguments: &AttentionGradient) -> Result<()> {
+        ensure!(arguments.forward.mask == AttentionMask::Causal, "no kernel for this mask");
         attention::backpropagate(self, arguments)
     }
 
-    fn apply_swiglu(&self, arguments: &Swiglu) -> Result<()> {
+    fn apply_gate(&self, arguments: &GatedActivation) -> Result<()> {
+        ensure!(arguments.kind == GateKind::Silu, "no GeGLU kernel");
         activation::apply(self, arguments)
     }
 
-    fn backpropagate_swiglu(&self, arguments: &SwigluGradient) -> Result<()> {
+    fn backpropagate_gate(&self, arguments: &GatedActivationGradient) -> Result<()> {
+        ensure!(arguments.kind == GateKind::Silu, "no GeGLU kernel");
         activation::backpropagate(self, arguments)
+    }
+
+    fn apply_activation(&self, _: &Activation) -> Result<()> {
+        bail!("no kernel")
+    }
+
+    fn backpropagate_activation(&self, _: &ActivationGradient) -> Result<()> {
+        bail!("no kernel")
+    }
+
+    fn compute_decision_loss(&self, _: &DecisionLoss) -> Result<()> {
+        bail!("no kernel")
     }
 
     fn route_tokens(&self, arguments: &RouteTokens) -> Result<()> {

@@ -93,7 +93,16 @@ fn attention_matches_its_formula_and_finite_differences() -> Result<()> {
         let (qkv, values) = &fixture.create_random(dtype, token_count, HEADS.qkv_size());
         let output = &fixture.allocate(dtype, token_count, HEADS.query_size());
         let [log_sum_exp, row_dots] = &[(); 2].map(|()| fixture.allocate(F32, HEADS.head_count, token_count));
-        let forward = Attention { output, log_sum_exp, qkv, heads: HEADS, sequences };
+        let forward = Attention {
+            output,
+            log_sum_exp,
+            qkv,
+            heads: HEADS,
+            sequences,
+            queries: None,
+            mask: AttentionMask::Causal,
+            dropout: None,
+        };
         fixture.device.apply_attention(&forward)?;
         let (expected_output, expected_log_sum_exp) = attend(values);
         assert_close(&fixture.download(output), &expected_output, tolerance / 2.0);
@@ -102,6 +111,7 @@ fn attention_matches_its_formula_and_finite_differences() -> Result<()> {
         let (output_gradient, gradient_values) = &fixture.create_random(dtype, token_count, HEADS.query_size());
         let qkv_gradient = &fixture.allocate(dtype, token_count, HEADS.qkv_size());
         fixture.device.backpropagate_attention(&AttentionGradient {
+            query_gradient: None,
             qkv_gradient,
             row_dots,
             output_gradient,

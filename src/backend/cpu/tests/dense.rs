@@ -129,9 +129,27 @@ fn rms_norm_matches_its_formula_and_finite_differences() -> Result<()> {
         let (branch, branch_values) = &fixture.create_random(dtype, row_count, size);
         let (weight, weight_values) = &fixture.create_random(dtype, 1, size);
         let (output, sum) = (&fixture.allocate(dtype, row_count, size), &fixture.allocate(F32, row_count, size));
-        device.apply_rms_norm(&RmsNorm { output, sum_and_branch: None, residual, weight, epsilon })?;
+        device.apply_norm(&Norm {
+            dropout: None,
+            bias: None,
+            kind: NormKind::Rms,
+            output,
+            sum_and_branch: None,
+            residual,
+            weight,
+            epsilon,
+        })?;
         fixture.assert_matches(output, &normalize(residual_values, weight_values));
-        device.apply_rms_norm(&RmsNorm { output, sum_and_branch: Some((sum, branch)), residual, weight, epsilon })?;
+        device.apply_norm(&Norm {
+            dropout: None,
+            bias: None,
+            kind: NormKind::Rms,
+            output,
+            sum_and_branch: Some((sum, branch)),
+            residual,
+            weight,
+            epsilon,
+        })?;
         let sum_values = &add_values(residual_values, branch_values);
         fixture.assert_matches(sum, sum_values);
         fixture.assert_matches(output, &normalize(sum_values, weight_values));
@@ -139,7 +157,10 @@ fn rms_norm_matches_its_formula_and_finite_differences() -> Result<()> {
         let (gradient, gradient_values) = &fixture.create_random(dtype, row_count, size);
         let (residual_gradient, initial_residual_gradient) = &fixture.create_random(F32, row_count, size);
         let (weight_gradient, initial_weight_gradient) = &fixture.create_random(F32, 1, size);
-        device.backpropagate_rms_norm(&RmsNormGradient {
+        device.backpropagate_norm(&NormGradient {
+            bias_gradient: None,
+            dropout: None,
+            kind: NormKind::Rms,
             residual_gradient,
             gradient,
             weight_gradient,
@@ -168,10 +189,14 @@ fn swiglu_matches_its_formula_and_finite_differences() -> Result<()> {
         let dtype = fixture.device.dtype();
         let (gate_up, values) = &fixture.create_random(dtype, row_count, 2 * size);
         let output = &fixture.allocate(dtype, row_count, size);
-        fixture.device.apply_swiglu(&Swiglu { output, gate_up })?;
+        fixture.device.apply_gate(&GatedActivation { output, gate_up, kind: GateKind::Silu })?;
         fixture.assert_matches(output, &activate(values));
         let (output_gradient, gradient_values) = &fixture.create_random(dtype, row_count, size);
-        fixture.device.backpropagate_swiglu(&SwigluGradient { gate_up, output_gradient })?;
+        fixture.device.backpropagate_gate(&GatedActivationGradient {
+            gate_up,
+            output_gradient,
+            kind: GateKind::Silu,
+        })?;
         fixture.assert_matches(gate_up, &differentiate(values, gradient_values, activate));
     }
     Ok(())

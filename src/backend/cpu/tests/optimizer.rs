@@ -29,6 +29,7 @@ impl Optimizer {
         fixture.device.compute_squared_norm(&SquaredNorm { output: squared_norm, input: gradient })?;
         let (operand_copy, max_norm) = (Some(&self.operand_copy), Self::MAX_NORM);
         fixture.device.update_parameters(&UpdateParameters {
+            used_rows: None,
             parameters,
             operand_copy,
             state,

@@ -1,0 +1,28 @@
+//! The arguments of each training operation, outputs first, with the shape rules that both backends rely on.
+//!
+//! "Operand" tensors have the device's dtype, float32 or bfloat16. Sums are float32, and an output is rounded once.
+//! Gradients of parameters are float32 and are accumulated. No tensor is empty.
+
+mod activation;
+mod attention;
+mod decision;
+mod divergence;
+mod dropout;
+mod matmul;
+mod moe;
+mod norm;
+mod optimizer;
+mod rope;
+mod rows;
+
+pub use self::activation::*;
+pub use self::attention::*;
+pub use self::decision::*;
+pub use self::divergence::*;
+pub use self::dropout::*;
+pub use self::matmul::*;
+pub use self::moe::*;
+pub use self::norm::*;
+pub use self::optimizer::*;
+pub use self::rope::*;
+pub use self::rows::*;

@@ -1,0 +1,3 @@
+//! The ModernBERT encoder with Laya's decision head.
+
+pub mod config;
