@@ -109,7 +109,7 @@ pub fn measure_workload(device: &Device, workload: &OpdWorkload, settings: RunSe
     let teacher = &Decoder::load(device, &parse_config(&workload.teacher)?, length, |parameter| {
         Ok(generate_parameter(seed, Role::Teacher, parameter))
     })?;
-    let optimizer = Optimizer::new(device, student, OptimizerSettings::create_adamw(learning_rate))?;
+    let optimizer = Optimizer::new(device, &student.parameters, OptimizerSettings::create_adamw(learning_rate))?;
     let sampling = Sampling { temperature: 1.0, top_k: 0, top_p: 1.0 };
     let rollout_settings =
         RolloutSettings { sampling, max_prompt_length: prompt_length, max_completion_length: completion_length };
@@ -143,7 +143,7 @@ pub fn measure_workload(device: &Device, workload: &OpdWorkload, settings: RunSe
         let queued = stepper.accumulate_gradient(&[MicroBatch::OnPolicy(create_requests(step))])?;
         let rows = prompts.chunks(prompt_length).zip(&queued.completions);
         let token_ids = rows.map(|(prompt, completion)| [prompt, completion].concat()).collect();
-        let (metrics, gradient_norm) = finish_step(&optimizer, Box::new(|| queued.wait()), step, learning_rate)?;
+        let (metrics, gradient_norm) = finish_step(&optimizer, Box::new(|| queued.wait()), step, learning_rate, None)?;
         let seconds = start.elapsed().as_secs_f64();
         let rollout_seconds =
             metrics.job_metrics["rollout_seconds"].as_f64().context("rollout_seconds is not a number")?;

@@ -2,4 +2,5 @@
 
 pub mod generate;
 pub mod opd;
+pub mod rlcd;
 pub mod sampling;

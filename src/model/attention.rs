@@ -2,83 +2,137 @@
 
 use anyhow::Result;
 
+use super::batch::RowSelection;
 use super::linear;
-use crate::backend::decode::LayerWeights;
-use crate::backend::operations::{Attention, AttentionGradient, AttentionMask, Rope, RopeGradient, RopeInputs};
+use crate::backend::decode::{LayerWeights, Linear};
+use crate::backend::operations::{
+    Attention, AttentionGradient, AttentionMask, Dropout, HeadLayout, Rope, RopeGradient, RopeInputs, SeparateQueries,
+    Sequences,
+};
 use crate::backend::{DType, Device, Tensor};
+
+#[derive(Clone, Copy)]
+pub struct AttentionSettings<'a> {
+    pub heads: HeadLayout,
+    pub sequences: &'a Sequences,
+    pub mask: AttentionMask,
+    pub rope: Option<RopeInputs<'a>>,
+    pub dropout: Option<Dropout<'a>>,
+    /// The only rows that have a query and an output, and their number in each sequence. Not with `rope`.
+    pub selection: Option<(&'a RowSelection, &'a Sequences)>,
+}
+
+impl<'a> AttentionSettings<'a> {
+    pub fn with_rope(rope: RopeInputs<'a>, mask: AttentionMask) -> Self {
+        Self { heads: rope.heads, sequences: rope.sequences, mask, rope: Some(rope), dropout: None, selection: None }
+    }
+
+    fn create_arguments(self, saved: &'a AttentionActivations) -> Attention<'a> {
+        let Self { heads, sequences, mask, dropout, selection, .. } = self;
+        let AttentionActivations { qkv, log_sum_exp, context, selected, .. } = saved;
+        let queries = selected.as_ref().zip(selection);
+        let queries = queries.map(|(selected, (_, sequences))| SeparateQueries { rows: &selected.queries, sequences });
+        Attention { output: context, log_sum_exp, qkv, queries, heads, sequences, mask, dropout }
+    }
+
+    /// Splits the fused projection into that of the queries, and that of the keys and values.
+    fn split_projection(self, qkv: &Linear) -> [Linear; 2] {
+        [0..self.heads.query_size(), self.heads.query_size()..self.heads.qkv_size()].map(|outputs| Linear {
+            weight: qkv.weight.slice_rows(outputs.clone()),
+            bias: qkv.bias.as_ref().map(|bias| bias.slice_columns(outputs)),
+        })
+    }
+}
 
 pub struct AttentionActivations {
     input: Tensor,
     raw_qk: Option<Tensor>,
     /// After RoPE.
     pub qkv: Tensor,
+    selected: Option<SelectedActivations>,
     log_sum_exp: Tensor,
     context: Tensor,
+}
+
+struct SelectedActivations {
+    input: Tensor,
+    queries: Tensor,
 }
 
 /// Only the activations of a pass with `is_training` can be given to `backward`.
 pub fn forward(
     device: &Device,
     layer: &LayerWeights,
-    rope: RopeInputs,
+    settings: AttentionSettings,
     input: Tensor,
     is_training: bool,
 ) -> Result<(Tensor, AttentionActivations)> {
-    let (RopeInputs { heads, sequences, .. }, token_count) = (rope, input.row_count());
-    let qkv = linear::forward(device, &layer.qkv, &input, None)?;
+    let (qkv, selected) = match settings.selection {
+        None => (linear::forward(device, &layer.qkv, &input, None)?, None),
+        Some((selection, _)) => {
+            let [query_layer, kv_layer] = &settings.split_projection(&layer.qkv);
+            let selected_input = selection.select(device, input.clone())?;
+            let queries = linear::forward(device, query_layer, &selected_input, None)?;
+            (
+                linear::forward(device, kv_layer, &input, None)?,
+                Some(SelectedActivations { input: selected_input, queries }),
+            )
+        }
+    };
+    let (heads, query_count) = (settings.heads, selected.as_ref().map_or(&qkv, |rows| &rows.queries).row_count());
     let keeps_raw_qk = is_training && layer.qk_norm.is_some();
-    let raw_qk = keeps_raw_qk.then(|| device.allocate_activation(token_count, heads.qk_size())).transpose()?;
-    device.apply_rope(&Rope { qkv: &qkv, raw_qk: raw_qk.as_ref(), inputs: rope })?;
-    let context = device.allocate_activation(token_count, heads.query_size())?;
-    let log_sum_exp = device.allocate_scratch(DType::F32, heads.head_count, token_count)?;
-    device.apply_attention(&Attention {
-        output: &context,
-        log_sum_exp: &log_sum_exp,
-        qkv: &qkv,
-        heads,
-        sequences,
-        queries: None,
-        mask: AttentionMask::Causal,
-        dropout: None,
-    })?;
-    let output = linear::forward(device, &layer.output, &context, None)?;
-    Ok((output, AttentionActivations { input, raw_qk, qkv, log_sum_exp, context }))
+    let raw_qk = keeps_raw_qk.then(|| device.allocate_activation(query_count, heads.qk_size())).transpose()?;
+    if let Some(inputs) = settings.rope {
+        device.apply_rope(&Rope { qkv: &qkv, raw_qk: raw_qk.as_ref(), inputs })?;
+    }
+    let context = device.allocate_activation(query_count, heads.query_size())?;
+    let log_sum_exp = device.allocate_scratch(DType::F32, heads.head_count, query_count)?;
+    let saved = AttentionActivations { input, raw_qk, qkv, selected, log_sum_exp, context };
+    device.apply_attention(&settings.create_arguments(&saved))?;
+    Ok((linear::forward(device, &layer.output, &saved.context, None)?, saved))
 }
 
-/// Returns the gradient of the input.
+/// Returns the gradient of the input. With `is_input_residual`, the input is also added to the output, and the
+/// result overwrites `output_gradient`.
 pub fn backward(
     device: &Device,
     (layer, gradients): (&LayerWeights, &LayerWeights),
-    rope: RopeInputs,
-    AttentionActivations { input, raw_qk, qkv, log_sum_exp, context }: AttentionActivations,
-    output_gradient: &Tensor,
+    settings: AttentionSettings,
+    saved: AttentionActivations,
+    output_gradient: Tensor,
+    is_input_residual: bool,
 ) -> Result<Tensor> {
-    let (RopeInputs { heads, sequences, .. }, token_count) = (rope, input.row_count());
-    let context_gradient = &device.allocate_activation(token_count, heads.query_size())?;
+    let allocate_like =
+        |tensor: &Tensor| device.allocate_scratch(tensor.dtype(), tensor.row_count(), tensor.column_count());
+    let context_gradient = &allocate_like(&saved.context)?;
     let output_layer = (&layer.output, &gradients.output);
-    linear::backward_into(device, context_gradient, output_layer, &context, output_gradient, None)?;
-    let qkv_gradient = &device.allocate_activation(token_count, heads.qkv_size())?;
+    linear::backward_into(device, context_gradient, output_layer, &saved.context, &output_gradient, None)?;
+    let qkv_gradient = &allocate_like(&saved.qkv)?;
+    let query_gradient = saved.selected.as_ref().map(|selected| allocate_like(&selected.queries)).transpose()?;
     device.backpropagate_attention(&AttentionGradient {
         qkv_gradient,
-        query_gradient: None,
-        row_dots: &device.allocate_scratch(DType::F32, heads.head_count, token_count)?,
+        query_gradient: query_gradient.as_ref(),
+        row_dots: &allocate_like(&saved.log_sum_exp)?,
         output_gradient: context_gradient,
-        forward: Attention {
-            output: &context,
-            log_sum_exp: &log_sum_exp,
-            qkv: &qkv,
-            heads,
-            sequences,
-            queries: None,
-            mask: AttentionMask::Causal,
-            dropout: None,
-        },
+        forward: settings.create_arguments(&saved),
     })?;
-    device.backpropagate_rope(&RopeGradient {
-        qkv_gradient,
-        norm_weight_gradients: gradients.qk_norm.as_ref(),
-        raw_qk: raw_qk.as_ref(),
-        inputs: rope,
-    })?;
-    linear::backward(device, (&layer.qkv, &gradients.qkv), input, qkv_gradient, None)
+    if let Some(inputs) = settings.rope {
+        let (norm_weight_gradients, raw_qk) = (gradients.qk_norm.as_ref(), saved.raw_qk.as_ref());
+        device.backpropagate_rope(&RopeGradient { qkv_gradient, norm_weight_gradients, raw_qk, inputs })?;
+    }
+    let projection = (&layer.qkv, &gradients.qkv);
+    match (settings.selection, saved.selected, query_gradient) {
+        (Some((selection, _)), Some(selected), Some(query_gradient)) => {
+            let ([query_layer, kv_layer], [query_gradients, kv_gradients]) =
+                &(settings.split_projection(&layer.qkv), settings.split_projection(&gradients.qkv));
+            let gradient =
+                linear::backward(device, (query_layer, query_gradients), selected.input, &query_gradient, None)?;
+            let gradient = selection.expand(device, gradient)?;
+            linear::backward_onto(device, gradient, (kv_layer, kv_gradients), &saved.input, qkv_gradient)
+        }
+        _ if is_input_residual => {
+            linear::backward_onto(device, output_gradient, projection, &saved.input, qkv_gradient)
+        }
+        _ => linear::backward(device, projection, saved.input, qkv_gradient, None),
+    }
 }

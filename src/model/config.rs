@@ -1,6 +1,9 @@
 //! The sizes and options that distinguish the members of the decoder family.
 
+use anyhow::Result;
+
 use crate::backend::operations::HeadLayout;
+use crate::backend::{DType, Device, Tensor};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct DecoderConfig {
@@ -38,6 +41,11 @@ impl RopeConfig {
     pub fn create_table(&self, position_count: usize) -> Vec<f32> {
         let angles = (0..position_count).flat_map(|position| self.frequencies.iter().map(move |f| f * position as f64));
         angles.flat_map(|angle| [angle.cos(), angle.sin()].map(|value| (value * self.amplitude) as f32)).collect()
+    }
+
+    pub fn upload_table(&self, device: &Device, position_count: usize) -> Result<Tensor> {
+        let table = device.allocate(DType::F32, position_count, 2 * self.frequencies.len())?;
+        device.upload(&table, &self.create_table(position_count)).map(|()| table)
     }
 }
 

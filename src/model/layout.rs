@@ -71,7 +71,27 @@ impl ParameterLayout {
         layout
     }
 
-    fn add_group(&mut self, tensors: impl IntoIterator<Item = (String, Vec<usize>)>) {
+    /// Returns the first parameter, which is the embedding, with the padding after it.
+    pub fn get_embedding_range(&self) -> Range<usize> {
+        0..self.parameters[1].range.start
+    }
+
+    pub(super) fn get_offset(&self, name: &str) -> usize {
+        let parameter = self.parameters.iter().find(|parameter| parameter.name == name);
+        parameter.unwrap_or_else(|| panic!("the layout has no {name}")).range.start
+    }
+
+    /// Returns the layout of a buffer that holds only `range`, which splits no parameter.
+    pub(super) fn slice(&self, range: Range<usize>) -> Self {
+        let parameters = self.parameters.iter().filter(|parameter| range.contains(&parameter.range.start));
+        let parameters = parameters.map(|parameter| Parameter {
+            range: parameter.range.start - range.start..parameter.range.end - range.start,
+            ..parameter.clone()
+        });
+        Self { parameters: parameters.collect(), element_count: range.len() }
+    }
+
+    pub(super) fn add_group(&mut self, tensors: impl IntoIterator<Item = (String, Vec<usize>)>) {
         for (name, shape) in tensors {
             let range = self.element_count..self.element_count + shape.iter().product::<usize>();
             self.element_count = range.end;
@@ -89,7 +109,7 @@ impl ParameterLayout {
 
     /// Returns the fused views of `buffer`, a row of `element_count` parameters or gradients.
     pub fn create_views(&self, config: &DecoderConfig, buffer: &Tensor) -> DecoderWeights {
-        let mut cursor = ViewCursor { remaining: &self.parameters, buffer };
+        let mut cursor = ViewCursor::new(self, buffer);
         let embedding = cursor.take_group(1);
         let layers = (0..config.layer_count).map(|layer_index| {
             let moe = config.get_layer_moe(layer_index);
@@ -117,14 +137,18 @@ impl ParameterLayout {
     }
 }
 
-struct ViewCursor<'a> {
+pub(super) struct ViewCursor<'a> {
     remaining: &'a [Parameter],
     buffer: &'a Tensor,
 }
 
-impl ViewCursor<'_> {
+impl<'a> ViewCursor<'a> {
+    pub fn new(layout: &'a ParameterLayout, buffer: &'a Tensor) -> Self {
+        Self { remaining: &layout.parameters, buffer }
+    }
+
     /// Returns the next `count` parameters as one tensor: matrices stacked by rows, vectors joined into one row.
-    fn take_group(&mut self, count: usize) -> Tensor {
+    pub fn take_group(&mut self, count: usize) -> Tensor {
         let (group, remaining) = self.remaining.split_at(count);
         self.remaining = remaining;
         let range = group[0].range.start..group[count - 1].range.end;
@@ -132,7 +156,7 @@ impl ViewCursor<'_> {
         self.buffer.slice_columns(range.clone()).reshape(range.len() / column_count, column_count)
     }
 
-    fn take_linear(&mut self, count: usize, has_bias: bool) -> Linear {
+    pub fn take_linear(&mut self, count: usize, has_bias: bool) -> Linear {
         Linear { weight: self.take_group(count), bias: has_bias.then(|| self.take_group(count)) }
     }
 }

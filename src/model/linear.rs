@@ -38,11 +38,34 @@ pub fn backward_into(
     output_gradient: &Tensor,
     routing: Option<&Routing>,
 ) -> Result<()> {
-    multiply(device, &gradients.weight, (output_gradient, input), MatmulForm::WeightGradient, routing)?;
-    if let Some(bias_gradient) = &gradients.bias {
-        device.accumulate_bias_gradient(&BiasGradient { bias_gradient, output_gradient })?;
-    }
+    accumulate_gradients(device, gradients, input, output_gradient, routing)?;
     multiply(device, input_gradient, (output_gradient, &layer.weight), MatmulForm::InputGradient, routing)
+}
+
+/// As `backward`, for a dense layer whose input has another use: adds to `input_gradient`, and returns it.
+pub fn backward_onto(
+    device: &Device,
+    input_gradient: Tensor,
+    (layer, gradients): (&Linear, &Linear),
+    input: &Tensor,
+    output_gradient: &Tensor,
+) -> Result<Tensor> {
+    accumulate_gradients(device, gradients, input, output_gradient, None)?;
+    let (output, left, right) = (&input_gradient, output_gradient, &layer.weight);
+    device.multiply_matrices(&Matmul { output, left, right, form: MatmulForm::InputGradient, accumulate: true })?;
+    Ok(input_gradient)
+}
+
+fn accumulate_gradients(
+    device: &Device,
+    gradients: &Linear,
+    input: &Tensor,
+    output_gradient: &Tensor,
+    routing: Option<&Routing>,
+) -> Result<()> {
+    multiply(device, &gradients.weight, (output_gradient, input), MatmulForm::WeightGradient, routing)?;
+    let Some(bias_gradient) = &gradients.bias else { return Ok(()) };
+    device.accumulate_bias_gradient(&BiasGradient { bias_gradient, output_gradient })
 }
 
 /// Overwrites `output`, except that a weight gradient is accumulated.

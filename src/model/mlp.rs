@@ -26,24 +26,26 @@ struct GatedActivations {
     input: Tensor,
     gate_up: Tensor,
     product: Tensor,
+    kind: GateKind,
 }
 
 /// A layer with experts writes its row of routing `statistics`, if there is one.
 pub fn forward(
     device: &Device,
     layer: &LayerWeights,
+    kind: GateKind,
     input: Tensor,
     statistics: Option<&Tensor>,
 ) -> Result<(Tensor, MlpActivations)> {
     let Some(router) = &layer.router else {
-        let (output, gated) = forward_gated(device, layer, input, None)?;
+        let (output, gated) = forward_gated(device, layer, kind, input, None)?;
         return Ok((output, MlpActivations { gated, experts: None }));
     };
     let routing = route(device, router, &input, statistics)?;
     let slot_rows = device.allocate_activation(routing.slots.element_count(), input.column_count())?;
     let dispatch = DispatchTokens { slot_rows: &slot_rows, token_rows: &input, routing: &routing, is_weighted: false };
     device.dispatch_tokens(&dispatch)?;
-    let (expert_outputs, gated) = forward_gated(device, layer, slot_rows, Some(&routing))?;
+    let (expert_outputs, gated) = forward_gated(device, layer, kind, slot_rows, Some(&routing))?;
     let output = device.allocate_activation(input.row_count(), input.column_count())?;
     let (token_rows, slot_rows) = (&output, &expert_outputs);
     device.combine_experts(&CombineExperts { token_rows, slot_rows, routing: &routing, is_weighted: true })?;
@@ -110,20 +112,21 @@ fn route(device: &Device, router: &Router, input: &Tensor, statistics: Option<&T
 fn forward_gated(
     device: &Device,
     layer: &LayerWeights,
+    kind: GateKind,
     input: Tensor,
     routing: Option<&Routing>,
 ) -> Result<(Tensor, GatedActivations)> {
     let gate_up = linear::forward(device, &layer.gate_up, &input, routing)?;
     let product = device.allocate_activation(gate_up.row_count(), gate_up.column_count() / 2)?;
-    device.apply_gate(&GatedActivation { output: &product, gate_up: &gate_up, kind: GateKind::Silu })?;
+    device.apply_gate(&GatedActivation { output: &product, gate_up: &gate_up, kind })?;
     let output = linear::forward(device, &layer.down, &product, routing)?;
-    Ok((output, GatedActivations { input, gate_up, product }))
+    Ok((output, GatedActivations { input, gate_up, product, kind }))
 }
 
 fn backward_gated(
     device: &Device,
     (layer, gradients): (&LayerWeights, &LayerWeights),
-    GatedActivations { input, gate_up, product }: GatedActivations,
+    GatedActivations { input, gate_up, product, kind }: GatedActivations,
     output_gradient: &Tensor,
     routing: Option<&Routing>,
 ) -> Result<Tensor> {
@@ -131,7 +134,7 @@ fn backward_gated(
     device.backpropagate_gate(&GatedActivationGradient {
         gate_up: &gate_up,
         output_gradient: &product_gradient,
-        kind: GateKind::Silu,
+        kind,
     })?;
     linear::backward(device, (&layer.gate_up, &gradients.gate_up), input, &gate_up, routing)
 }

@@ -1,6 +1,7 @@
 //! The decoder family and the decision encoder, written once over the backend.
 
 mod attention;
+pub mod batch;
 pub mod config;
 pub mod config_file;
 pub mod decoder;
@@ -10,5 +11,7 @@ mod inferred_config;
 pub mod layout;
 pub mod linear;
 mod mlp;
+pub mod parameters;
+mod residual;
 mod rope_scaling;
 pub mod stored;

@@ -11,7 +11,8 @@ use crate::backend::decode::{
 };
 use crate::backend::operations::FillZero;
 use crate::backend::{Device, Tensor};
-use crate::model::decoder::{Decoder, PackedBatch};
+use crate::model::batch::PackedBatch;
+use crate::model::decoder::Decoder;
 use crate::random::RandomKey;
 
 /// Tokens that a GPU decodes between two looks at the rows' state.

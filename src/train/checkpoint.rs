@@ -64,20 +64,19 @@ impl Checkpoint {
 
     /// Overwrites the model's weights and the optimizer's state.
     pub fn restore(&self, optimizer: &Optimizer) -> Result<()> {
-        let Optimizer { device, model, .. } = *optimizer;
-        let layout = &model.decoder.layout;
-        let header = create_header(layout);
-        for (index, (name, buffer)) in list_buffers(optimizer).enumerate() {
-            let path = self.path.join(name);
+        let Optimizer { device, parameters, .. } = *optimizer;
+        parameters.embedding_usage.as_ref().inspect(|usage| usage.mark_all_rows());
+        for (index, (name, buffer, layout)) in list_buffers(optimizer).enumerate() {
+            let (path, header) = (self.path.join(name), create_header(&layout));
             let restore_buffer = || {
                 let mut file = File::open(&path)?;
                 let mut actual_header = vec![0; header.len()];
                 file.read_exact(&mut actual_header)?;
                 ensure!(actual_header == header, "its tensors are not the model's");
-                for range in list_chunks(layout) {
+                for range in list_chunks(&layout) {
                     let mut values = vec![0f32; range.len()];
                     file.read_exact(bytemuck::cast_slice_mut(&mut values))?;
-                    for target in once(buffer).chain(model.get_operand_copy().filter(|_| index == 0)) {
+                    for target in once(buffer).chain(parameters.get_operand_copy().filter(|_| index == 0)) {
                         device.upload_floats(&target.slice_columns(range.clone()), &values)?;
                     }
                 }
@@ -89,11 +88,14 @@ impl Checkpoint {
     }
 }
 
-/// Returns each file's name and its buffer, the weights first.
-fn list_buffers<'a>(optimizer: &'a Optimizer) -> impl Iterator<Item = (String, &'a Tensor)> {
-    let state =
-        optimizer.state.iter().zip(1..).map(|(buffer, index)| (format!("optimizer-{index}.safetensors"), buffer));
-    once((SAFETENSORS_NAME.to_owned(), &optimizer.model.parameters)).chain(state)
+/// Returns each file's name, its buffer and that buffer's layout, the weights first.
+fn list_buffers<'a>(optimizer: &'a Optimizer) -> impl Iterator<Item = (String, &'a Tensor, ParameterLayout)> {
+    let Optimizer { parameters, state, .. } = optimizer;
+    let state = state
+        .iter()
+        .zip(1..)
+        .map(|(buffer, index)| (format!("optimizer-{index}.safetensors"), buffer, parameters.create_trained_layout()));
+    once((SAFETENSORS_NAME.to_owned(), &parameters.master, parameters.layout.clone())).chain(state)
 }
 
 fn list_chunks(layout: &ParameterLayout) -> impl Iterator<Item = Range<usize>> {
@@ -168,10 +170,9 @@ impl<'a> CheckpointWriter<'a> {
         for (name, content) in &self.model_files {
             sender.send(Message::StartFile(name.clone(), content.clone()))?;
         }
-        let layout = &optimizer.model.decoder.layout;
-        for (name, buffer) in list_buffers(optimizer) {
-            sender.send(Message::StartFile(name, create_header(layout)))?;
-            for range in list_chunks(layout) {
+        for (name, buffer, layout) in list_buffers(optimizer) {
+            sender.send(Message::StartFile(name, create_header(&layout)))?;
+            for range in list_chunks(&layout) {
                 sender.send(Message::Append(optimizer.device.download(&buffer.slice_columns(range))?))?;
             }
         }

@@ -97,8 +97,9 @@ pub fn finish_step(
     pending: PendingStep,
     step: usize,
     learning_rate: f64,
+    beta1: Option<f64>,
 ) -> Result<(StepMetrics, f64)> {
-    let update = optimizer.start_update(step, learning_rate)?;
+    let update = optimizer.start_update(step, learning_rate, beta1)?;
     // In this order, only the last wait leaves the device idle.
     Ok((pending()?, update.wait_for_gradient_norm()?))
 }

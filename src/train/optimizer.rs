@@ -9,8 +9,7 @@ use super::specification::Specification;
 use crate::backend::DType::F32;
 use crate::backend::operations::{SquaredNorm, UpdateParameters, UpdateRule};
 use crate::backend::{Device, Tensor};
-use crate::model::decoder::{TrainableDecoder, allocate_zeros};
-use crate::model::layout::EMBEDDING_NAME;
+use crate::model::parameters::{TrainableParameters, allocate_zeros};
 
 /// Serializes as the value of `--optimizer` that selects it.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -96,12 +95,12 @@ impl OptimizerSettings {
 
 pub struct Optimizer<'a> {
     pub device: &'a Device,
-    pub model: &'a TrainableDecoder,
-    /// Each has the layout of the model's parameters.
+    pub parameters: &'a TrainableParameters,
+    /// Each has the layout of the gradient.
     pub state: Vec<Tensor>,
     settings: OptimizerSettings,
     rule: UpdateRule,
-    /// Ranges of the flat buffer, each with its factor on the learning rate.
+    /// The trained ranges of the layout, each with its factor on the learning rate.
     segments: Vec<(Range<usize>, f64)>,
     squared_norm: Tensor,
 }
@@ -117,37 +116,54 @@ impl PendingUpdate {
 }
 
 impl<'a> Optimizer<'a> {
-    pub fn new(device: &'a Device, model: &'a TrainableDecoder, settings: OptimizerSettings) -> Result<Self> {
-        let (rule, layout) = (settings.create_rule()?, &model.decoder.layout);
-        let state = (0..rule.get_state_count()).map(|_| allocate_zeros(device, F32, layout.element_count));
-        let state = state.collect::<Result<_>>()?;
-        let mut segments = vec![(0..layout.element_count, 1.0)];
-        if settings.embedding_lr_scale != 1.0 {
-            assert_eq!(layout.parameters[0].name, EMBEDDING_NAME, "the embedding does not start the layout");
-            let boundary = layout.parameters[1].range.start;
-            segments = vec![(0..boundary, settings.embedding_lr_scale), (boundary..layout.element_count, 1.0)];
+    pub fn new(device: &'a Device, parameters: &'a TrainableParameters, settings: OptimizerSettings) -> Result<Self> {
+        let (rule, trained_range) = (settings.create_rule()?, parameters.trained_range.clone());
+        let state = (0..rule.get_state_count()).map(|_| allocate_zeros(device, F32, trained_range.len()));
+        let (state, squared_norm) = (state.collect::<Result<_>>()?, device.allocate(F32, 1, 1)?);
+        let mut optimizer =
+            Self { device, parameters, state, settings, rule, segments: vec![(trained_range, 1.0)], squared_norm };
+        if settings.embedding_lr_scale != 1.0 || parameters.embedding_usage.is_some() {
+            optimizer.scale_learning_rate(parameters.layout.get_embedding_range(), settings.embedding_lr_scale);
         }
-        Ok(Self { device, model, state, settings, rule, segments, squared_norm: device.allocate(F32, 1, 1)? })
+        Ok(optimizer)
+    }
+
+    /// Multiplies the learning rate of the trained parameters in `range` of the layout by `factor`.
+    pub fn scale_learning_rate(&mut self, range: Range<usize>, factor: f64) {
+        let segments = self.segments.iter().flat_map(|&(Range { start, end }, scale)| {
+            let [first, last] = [range.start, range.end].map(|offset| offset.clamp(start, end));
+            [(start..first, scale), (first..last, scale * factor), (last..end, scale)]
+        });
+        self.segments = segments.filter(|(range, _)| !range.is_empty()).collect();
     }
 
     /// Queues clipping, the update of `step` (from 1) and the zeroing of the gradient. Does not wait.
-    pub fn start_update(&self, step: usize, learning_rate: f64) -> Result<PendingUpdate> {
-        let Self { device, model, settings, squared_norm, .. } = self;
-        device.compute_squared_norm(&SquaredNorm { output: squared_norm, input: &model.gradient })?;
+    /// `beta1` replaces AdamW's first beta in this step, in the bias correction too.
+    pub fn start_update(&self, step: usize, learning_rate: f64, beta1: Option<f64>) -> Result<PendingUpdate> {
+        let Self { device, parameters, settings, squared_norm, .. } = self;
+        let rule = match (self.rule, beta1) {
+            (UpdateRule::AdamW { beta2, epsilon, .. }, Some(beta1)) => UpdateRule::AdamW { beta1, beta2, epsilon },
+            (rule, _) => rule,
+        };
+        let used_rows = parameters.embedding_usage.as_ref().map(|usage| usage.upload(device)).transpose()?;
+        device.compute_squared_norm(&SquaredNorm { output: squared_norm, input: &parameters.gradient })?;
         for (range, scale) in &self.segments {
+            let first_trained = parameters.trained_range.start;
             let slice = |tensor: &Tensor| tensor.slice_columns(range.clone());
+            let slice_trained =
+                |tensor: &Tensor| tensor.slice_columns(range.start - first_trained..range.end - first_trained);
             device.update_parameters(&UpdateParameters {
-                used_rows: None,
-                parameters: &slice(&model.parameters),
-                operand_copy: model.get_operand_copy().map(slice).as_ref(),
-                state: &self.state.iter().map(slice).collect::<Vec<_>>(),
-                gradient: &slice(&model.gradient),
+                parameters: &slice(&parameters.master),
+                operand_copy: parameters.get_operand_copy().map(slice).as_ref(),
+                state: &self.state.iter().map(slice_trained).collect::<Vec<_>>(),
+                gradient: &slice_trained(&parameters.gradient),
                 squared_norm,
                 max_norm: if settings.grad_clip > 0.0 { settings.grad_clip as f32 } else { f32::INFINITY },
-                rule: self.rule,
+                rule,
                 learning_rate: (learning_rate * scale) as f32,
                 weight_decay: settings.weight_decay as f32,
                 step: step as u32,
+                used_rows: used_rows.filter(|_| *range == parameters.layout.get_embedding_range()),
             })?;
         }
         device.start_download(squared_norm).map(PendingUpdate)

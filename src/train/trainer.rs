@@ -110,7 +110,7 @@ impl Trainer<'_> {
         let learning_rate =
             optimizer.learning_rate * schedule.compute_factor(step, self.plan.step_count(), warmup_steps);
         let pending = self.job.accumulate_gradient(&self.plan.select_records(step))?;
-        let (metrics, gradient_norm) = finish_step(self.optimizer, pending, step, learning_rate)?;
+        let (metrics, gradient_norm) = finish_step(self.optimizer, pending, step, learning_rate, None)?;
         if !gradient_norm.is_finite() {
             return self.stop_before_update(step, metrics.loss);
         }

@@ -22,14 +22,14 @@ fn check_gradient(student: TinyModel) -> anyhow::Result<()> {
     let texts = ["abab", "cab", "z", "a"].map(encode_bytes);
     let [first, second] = [0, 2].map(|index| Sequence { prompt: &texts[index], completion: &texts[index + 1] });
     let compute_loss = || {
-        device.fill_zero(&FillZero { output: &student.gradient })?;
+        device.fill_zero(&FillZero { output: &student.parameters.gradient })?;
         let metrics = distiller.accumulate_gradient(&[&[first, second], &[first]])?.wait()?;
         anyhow::Ok(metrics.divergence + metrics.router_loss)
     };
     compute_loss()?;
-    let gradient = device.download_floats(&student.gradient)?;
+    let gradient = device.download_floats(&student.parameters.gradient)?;
     for parameter in &student.decoder.layout.parameters {
-        let tensor = student.parameters.slice_columns(parameter.range.clone());
+        let tensor = student.parameters.master.slice_columns(parameter.range.clone());
         let (values, gradient) = (device.download_floats(&tensor)?, &gradient[parameter.range.clone()]);
         let norm = gradient.iter().map(|value| value * value).sum::<f32>().sqrt();
         // Small enough to leave the routing as it is.

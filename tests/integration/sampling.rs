@@ -6,7 +6,8 @@ use std::rc::Rc;
 use retort::backend::cpu::CpuBackend;
 use retort::backend::operations::MatmulForm;
 use retort::backend::{DType, Device};
-use retort::model::decoder::{Decoder, PackedBatch};
+use retort::model::batch::PackedBatch;
+use retort::model::decoder::Decoder;
 use retort::model::linear::multiply;
 use serde_json::json;
 

@@ -2,9 +2,10 @@
 
 use anyhow::Result;
 
-use crate::backend::operations::{Divergence, DivergenceRow, FillZero, GatherRows, MatmulForm, NO_ROW};
+use crate::backend::operations::{Divergence, DivergenceRow, FillZero, MatmulForm};
 use crate::backend::{DType, Device, Download, Tensor};
-use crate::model::decoder::{Decoder, PackedBatch, TrainableDecoder};
+use crate::model::batch::{PackedBatch, RowSelection};
+use crate::model::decoder::{Decoder, TrainableDecoder};
 use crate::model::linear::multiply;
 
 /// Logits exist for one chunk of rows at a time: this many elements, but enough rows for an efficient GEMM.
@@ -149,25 +150,16 @@ impl Distiller<'_> {
             token_ids.extend(prompt.iter().chain(*completion));
         }
         let batch = &PackedBatch::upload(device, token_ids, sequences.iter().map(Sequence::get_length))?;
-        let gather_rows = |input: Tensor, indices: &Tensor| {
-            let output = device.allocate_activation(indices.row_count(), input.column_count())?;
-            device.gather_rows(&GatherRows { output: &output, input: &input, indices }).map(|()| output)
-        };
-        let indices = &device.upload_rows(&loss_rows)?;
-        let teacher_hidden = gather_rows(teacher.forward(device, batch)?, indices)?;
+        let selection = RowSelection::upload(device, &loss_rows, batch.token_count())?;
+        let teacher_hidden = selection.select(device, teacher.forward(device, batch)?)?;
         if target.gradient_scale.is_none() {
-            let student_hidden = gather_rows(student.decoder.forward(device, batch)?, indices)?;
+            let student_hidden = selection.select(device, student.decoder.forward(device, batch)?)?;
             return self.run_heads(&student_hidden, teacher_hidden, target);
         }
         let (hidden, activations) = student.forward(device, batch, &target.router_loss, target.router_loss_weight)?;
-        let student_hidden = gather_rows(hidden, indices)?;
+        let student_hidden = selection.select(device, hidden)?;
         self.run_heads(&student_hidden, teacher_hidden, target)?;
-        let mut inverse_indices = vec![NO_ROW; batch.token_count()];
-        for (&row, index) in loss_rows.iter().zip(0..) {
-            inverse_indices[row as usize] = index;
-        }
-        let hidden_gradient = gather_rows(student_hidden, &device.upload_rows(&inverse_indices)?)?;
-        student.backward(device, batch, activations, hidden_gradient)
+        student.backward(device, batch, activations, selection.expand(device, student_hidden)?)
     }
 
     /// Computes the divergence in chunks of rows. In training, overwrites `student_hidden` with its gradient.

@@ -60,7 +60,7 @@ pub fn train_student(
     let student = TrainableDecoder::load(device, &stored_student.config, max_length, |tensor| {
         stored_student.read_parameter(tensor)
     })?;
-    let optimizer = Optimizer::new(device, &student, settings.training.optimizer)?;
+    let optimizer = Optimizer::new(device, &student.parameters, settings.training.optimizer)?;
 
     let create_rollout =
         |decoder| settings.sampling.create_rollout(device, decoder, &pipeline, vocab_size, shape.prompt_length);
@@ -207,7 +207,7 @@ impl Job for OpdJob<'_> {
 
     fn save_model(&self, directory: &Path, is_final: bool) -> Result<()> {
         // One tensor at a time, so that the host never holds a second model.
-        let read_range = |range| self.device.download(&self.student.parameters.slice_columns(range));
+        let read_range = |range| self.device.download(&self.student.parameters.master.slice_columns(range));
         let dtype = self.settings.save_dtype;
         self.stored_student.write_files(directory, &read_range, &self.create_save_options(dtype))?;
         // `final/` marks the run as finished, so the copy must exist before it is published.

@@ -1,0 +1,3 @@
+//! RLCD: fine-tuning of Laya decision models.
+
+pub mod step;

@@ -1,0 +1,104 @@
+//! A model's flat buffers: the operands that it computes with, and what an optimizer updates.
+
+use std::cell::RefCell;
+use std::ops::Range;
+
+use anyhow::Result;
+
+use super::layout::{Parameter, ParameterLayout};
+use crate::backend::DType::{F32, U32};
+use crate::backend::operations::{FillZero, UsedRows};
+use crate::backend::{DType, Device, Tensor};
+
+/// Returns a flat buffer: one row of zeros, outside the arena.
+pub fn allocate_zeros(device: &Device, dtype: DType, element_count: usize) -> Result<Tensor> {
+    let output = device.allocate(dtype, 1, element_count)?;
+    device.fill_zero(&FillZero { output: &output }).map(|()| output)
+}
+
+/// Returns all parameters in the operand dtype, as one row. Reads one parameter at a time.
+pub fn load_operands(
+    device: &Device,
+    layout: &ParameterLayout,
+    mut read_parameter: impl FnMut(&Parameter) -> Result<Vec<f32>>,
+) -> Result<Tensor> {
+    let operands = allocate_zeros(device, device.dtype(), layout.element_count)?;
+    for parameter in &layout.parameters {
+        device.upload_floats(&operands.slice_columns(parameter.range.clone()), &read_parameter(parameter)?)?;
+    }
+    Ok(operands)
+}
+
+pub struct TrainableParameters {
+    pub layout: ParameterLayout,
+    /// Every parameter in float32, as one row.
+    pub master: Tensor,
+    /// The same memory as `master` in float32. Otherwise it must follow every change of `master`.
+    pub operands: Tensor,
+    /// The part of the layout that is trained. The rest has no gradient, no optimizer state and no weight decay.
+    pub trained_range: Range<usize>,
+    /// Of `trained_range`. It starts at zero.
+    pub gradient: Tensor,
+    /// Present if the embedding is trained and only its looked-up rows get a gradient.
+    pub embedding_usage: Option<EmbeddingUsage>,
+}
+
+impl TrainableParameters {
+    pub fn load(
+        device: &Device,
+        layout: ParameterLayout,
+        trained_range: Range<usize>,
+        mut read_parameter: impl FnMut(&Parameter) -> Result<Vec<f32>>,
+    ) -> Result<Self> {
+        let master = (device.dtype() != F32).then(|| allocate_zeros(device, F32, layout.element_count)).transpose()?;
+        let operands = load_operands(device, &layout, |parameter| {
+            let values = read_parameter(parameter)?;
+            if let Some(master) = &master {
+                device.upload(&master.slice_columns(parameter.range.clone()), &values)?;
+            }
+            Ok(values)
+        })?;
+        let (master, gradient) =
+            (master.unwrap_or(operands.clone()), allocate_zeros(device, F32, trained_range.len())?);
+        Ok(Self { layout, master, operands, trained_range, gradient, embedding_usage: None })
+    }
+
+    /// Returns `operands` if it is a copy of `master`.
+    pub fn get_operand_copy(&self) -> Option<&Tensor> {
+        Some(&self.operands).filter(|operands| operands.dtype() != F32)
+    }
+
+    /// Returns the layout of `gradient`, which is also that of an optimizer's state.
+    pub fn create_trained_layout(&self) -> ParameterLayout {
+        self.layout.slice(self.trained_range.clone())
+    }
+}
+
+/// The rows of the embedding that may have a gradient or optimizer state.
+pub struct EmbeddingUsage {
+    host_bits: RefCell<Vec<u32>>,
+    bits: Tensor,
+    row_size: usize,
+}
+
+impl EmbeddingUsage {
+    pub fn new(device: &Device, layout: &ParameterLayout) -> Result<Self> {
+        let row_size = layout.parameters[0].shape[1];
+        let word_count = layout.get_embedding_range().len().div_ceil(row_size).div_ceil(32);
+        Ok(Self { host_bits: vec![0; word_count].into(), bits: device.allocate(U32, 1, word_count)?, row_size })
+    }
+
+    pub fn mark_rows(&self, rows: &[u32]) {
+        let mut bits = self.host_bits.borrow_mut();
+        rows.iter().for_each(|row| bits[*row as usize / 32] |= 1 << (row % 32));
+    }
+
+    pub fn mark_all_rows(&self) {
+        self.host_bits.borrow_mut().fill(u32::MAX);
+    }
+
+    pub fn upload(&self, device: &Device) -> Result<UsedRows<'_>> {
+        device.upload(&self.bits, &self.host_bits.borrow())?;
+        Ok(UsedRows { bits: &self.bits, row_size: self.row_size })
+    }
+}
