@@ -1,12 +1,15 @@
-//! Cases for causal attention over packed sequences.
+//! Cases for attention over packed sequences.
 
 use anyhow::Result;
 
-use super::Purpose::{Benchmark, Check};
+use super::Purpose::{self, Benchmark, Check};
+use super::dropout::create_dropout;
 use super::rope::format_shape;
 use super::{CaseTable, Cost, Harness, Tolerance, create_reference_device};
 use crate::backend::DType::F32;
-use crate::backend::operations::{Attention, AttentionGradient, AttentionMask, HeadLayout, Sequences};
+use crate::backend::operations::{
+    Attention, AttentionGradient, AttentionMask, DropoutRow, HeadLayout, SeparateQueries, Sequences,
+};
 use crate::backend::{Device, Tensor};
 
 /// Gives scores a standard deviation of 1.3, so that the softmax is far from uniform.
@@ -37,32 +40,149 @@ pub(super) fn add_cases(table: &mut CaseTable) {
     ]);
     for (purpose, (head_count, kv_head_count, head_dim), lengths, amplitude) in shapes {
         let heads = HeadLayout { head_count, kv_head_count, head_dim };
-        let name =
-            format!("attention/{}{}", format_shape(heads, &lengths), if amplitude > AMPLITUDE { "-huge" } else { "" });
-        table.add(purpose, name, move |harness| run_attention(harness, heads, &lengths, amplitude));
+        add_case(table, purpose, Shape { amplitude, ..Shape::new(heads, &lengths, AttentionMask::Causal) });
+    }
+    add_encoder_cases(table);
+}
+
+fn add_encoder_cases(table: &mut CaseTable) {
+    let create_shape = |head_count, head_dim, lengths: &[usize], radius: Option<usize>| {
+        let mask = radius.map_or(AttentionMask::Bidirectional, |radius| AttentionMask::Window { radius });
+        Shape::new(HeadLayout { head_count, kv_head_count: head_count, head_dim }, lengths, mask)
+    };
+    let mut add_variants = |purpose, shape: Shape, query_counts: &[usize]| {
+        for (has_dropout, query_counts) in
+            [(false, None), (true, None), (false, Some(query_counts)), (true, Some(query_counts))]
+        {
+            add_case(
+                table,
+                purpose,
+                Shape { has_dropout, query_counts: query_counts.map(<[_]>::to_vec), ..shape.clone() },
+            );
+        }
+    };
+    for head_dim in [32, 64, 96, 128] {
+        add_variants(Check, create_shape(2, head_dim, &[131, 1, 64, 17], None), &[70, 1, 2, 9]);
+    }
+    let wide_lengths = &[165, 1, 64, 30, 63, 61, 69];
+    let short_lengths: &Vec<_> = &(0..48).map(|index| 30 + index * 100 / 47).collect();
+    let long_lengths: &Vec<_> = &(0..48).map(|index| 100 + index * 924 / 47).collect();
+    add_variants(Benchmark, create_shape(12, 64, long_lengths, None), &[5; 48]);
+    let mut shapes = vec![
+        (Check, Shape { amplitude: HUGE_AMPLITUDE, ..create_shape(2, 64, &[128, 71], None) }),
+        (Check, Shape { amplitude: HUGE_AMPLITUDE, ..create_shape(2, 64, &[199, 71], Some(20)) }),
+        (Check, create_shape(75, 64, wide_lengths, None)),
+        (Check, Shape { has_dropout: true, ..create_shape(75, 64, wide_lengths, None) }),
+        (Check, create_shape(75, 64, wide_lengths, Some(20))),
+        (Benchmark, create_shape(12, 64, short_lengths, None)),
+        (Benchmark, create_shape(12, 64, short_lengths, Some(64))),
+        (Benchmark, create_shape(12, 64, long_lengths, Some(64))),
+    ];
+    // Windows that end before, at and after the edge of a tile, and one that is wider than its sequences.
+    for (head_dim, radius) in [(32, 1), (32, 4), (64, 63), (64, 64), (64, 65), (64, 400), (96, 16), (128, 33)] {
+        shapes.push((Check, create_shape(1, head_dim, &[323, 1, 65, 66], Some(radius))));
+    }
+    shapes.into_iter().for_each(|(purpose, shape)| add_case(table, purpose, shape));
+}
+
+#[derive(Clone)]
+struct Shape {
+    heads: HeadLayout,
+    lengths: Vec<usize>,
+    mask: AttentionMask,
+    amplitude: f32,
+    has_dropout: bool,
+    /// Of separate queries, in each sequence.
+    query_counts: Option<Vec<usize>>,
+}
+
+impl Shape {
+    fn new(heads: HeadLayout, lengths: &[usize], mask: AttentionMask) -> Self {
+        Self { heads, lengths: lengths.to_vec(), mask, amplitude: AMPLITUDE, has_dropout: false, query_counts: None }
+    }
+
+    fn get_query_counts(&self) -> &[usize] {
+        self.query_counts.as_ref().unwrap_or(&self.lengths)
+    }
+
+    /// Returns the operations of one product over the visible scores.
+    fn count_product_flops(&self) -> usize {
+        let score_counts = self.get_query_counts().iter().zip(&self.lengths).flat_map(|(&query_count, &length)| {
+            (0..query_count).map(move |query| self.mask.get_visible_keys(query..query + 1, length).len())
+        });
+        2 * self.heads.query_size() * score_counts.sum::<usize>()
     }
 }
 
-fn run_attention(harness: &Harness, heads: HeadLayout, lengths: &[usize], amplitude: f32) -> Result<()> {
-    let device = harness.device;
-    let sequences = &Sequences::upload(device, lengths.iter().copied())?;
-    let token_count = sequences.token_count();
-    let forward = Attention {
-        output: &device.allocate_activation(token_count, heads.query_size())?,
-        log_sum_exp: &device.allocate(F32, heads.head_count, token_count)?,
-        qkv: &harness.create_random(device.dtype(), token_count, heads.qkv_size(), amplitude)?,
-        heads,
-        sequences,
-        queries: None,
-        mask: AttentionMask::Causal,
-        dropout: None,
+fn add_case(table: &mut CaseTable, purpose: Purpose, shape: Shape) {
+    let family = match shape.mask {
+        AttentionMask::Causal => "attention/".to_owned(),
+        AttentionMask::Bidirectional => "encoder_attention/global-".to_owned(),
+        AttentionMask::Window { radius } => format!("encoder_attention/window{radius}-"),
     };
-    // Two products over the causal half of the scores, and five in the backward pass, as FlashAttention counts them.
-    let product_flop_count = heads.query_size() * lengths.iter().map(|length| length * length).sum::<usize>();
+    let options = [
+        (shape.amplitude > AMPLITUDE, "-huge"),
+        (shape.has_dropout, "-dropout"),
+        (shape.query_counts.is_some(), "-queries"),
+    ];
+    let suffix: String = options.into_iter().filter_map(|(is_set, suffix)| is_set.then_some(suffix)).collect();
+    let name = format!("{family}{}{suffix}", format_shape(shape.heads, &shape.lengths));
+    table.add(purpose, name, move |harness| run_attention(harness, &shape));
+}
+
+/// The tensors of a forward pass on one device.
+struct Tensors {
+    output: Tensor,
+    log_sum_exp: Tensor,
+    qkv: Tensor,
+    queries: Option<Tensor>,
+    sequences: Sequences,
+    query_sequences: Sequences,
+    dropout_rows: Tensor,
+}
+
+impl Tensors {
+    fn new(device: &Device, shape: &Shape, qkv: Tensor, queries: Option<Tensor>, rows: &[DropoutRow]) -> Result<Self> {
+        Ok(Self {
+            output: device.allocate_activation(rows.len(), shape.heads.query_size())?,
+            log_sum_exp: device.allocate(F32, shape.heads.head_count, rows.len())?,
+            sequences: Sequences::upload(device, shape.lengths.iter().copied())?,
+            query_sequences: Sequences::upload(device, shape.get_query_counts().iter().copied())?,
+            dropout_rows: device.upload_rows(rows)?,
+            qkv,
+            queries,
+        })
+    }
+
+    fn create_arguments(&self, &Shape { heads, mask, has_dropout, .. }: &Shape) -> Attention<'_> {
+        let Self { output, log_sum_exp, qkv, sequences, .. } = self;
+        let queries = self.queries.as_ref().map(|rows| SeparateQueries { rows, sequences: &self.query_sequences });
+        let dropout = has_dropout.then(|| create_dropout(&self.dropout_rows));
+        Attention { output, log_sum_exp, qkv, queries, heads, sequences, mask, dropout }
+    }
+}
+
+fn allocate_like(device: &Device, tensor: &Tensor) -> Result<Tensor> {
+    device.allocate(tensor.dtype(), tensor.row_count(), tensor.column_count())
+}
+
+fn run_attention(harness: &Harness, shape: &Shape) -> Result<()> {
+    let (device, &Shape { heads, amplitude, .. }) = (harness.device, shape);
+    let create_rows =
+        |counts: &[usize], size| harness.create_random(device.dtype(), counts.iter().sum(), size, amplitude);
+    let (kv_size, first_key) =
+        (heads.qk_size() - heads.query_size(), if shape.query_counts.is_some() { 0 } else { heads.query_size() });
+    let qkv = create_rows(&shape.lengths, first_key + 2 * kv_size)?;
+    let queries = shape.query_counts.as_ref().map(|counts| create_rows(counts, heads.query_size())).transpose()?;
+    let dropout_rows = &super::dropout::create_rows(harness, shape.get_query_counts());
+    let tensors = Tensors::new(device, shape, qkv, queries, dropout_rows)?;
+    let forward = tensors.create_arguments(shape);
+    // Two products, and five in the backward pass, as FlashAttention counts them.
+    let product_flop_count = shape.count_product_flops();
     // Scores have a standard deviation of amplitude^2 / 3, and the greatest is about 4 times that.
     let exponent_magnitude = f64::from(4.0 * amplitude * amplitude / 3.0);
     let tolerance =
-        Tolerance { exponent_magnitude, ..Tolerance::for_sum(sequences.get_max_length().max(heads.head_dim)) };
+        Tolerance { exponent_magnitude, ..Tolerance::for_sum(forward.sequences.get_max_length().max(heads.head_dim)) };
     harness.run("forward", Cost::Flops(2 * product_flop_count), &|device| device.apply_attention(&forward))?;
     // Probabilities are rounded, relative to a maximum that depends on the tiles.
     harness.record("output", forward.output, Tolerance { operand_rounding_count: 1, ..tolerance })?;
@@ -70,41 +190,44 @@ fn run_attention(harness: &Harness, heads: HeadLayout, lengths: &[usize], amplit
 
     // Errors in the output are amplified where the softmax saturates, so both devices get the same one.
     if !harness.is_timed() {
-        device.upload_floats(forward.output, &compute_reference_output(device, forward, lengths)?)?;
+        device.upload_floats(forward.output, &compute_reference_output(device, shape, &tensors, dropout_rows)?)?;
     }
+    let query_gradient = tensors.queries.as_ref().map(|queries| allocate_like(device, queries)).transpose()?;
     let backward = AttentionGradient {
-        query_gradient: None,
-        qkv_gradient: &device.allocate_activation(token_count, heads.qkv_size())?,
-        row_dots: &device.allocate(F32, heads.head_count, token_count)?,
-        output_gradient: &harness.create_operand(token_count, heads.query_size())?,
+        qkv_gradient: &allocate_like(device, forward.qkv)?,
+        query_gradient: query_gradient.as_ref(),
+        row_dots: &allocate_like(device, forward.log_sum_exp)?,
+        output_gradient: &harness.create_operand(dropout_rows.len(), heads.query_size())?,
         forward,
     };
     harness
         .run("backward", Cost::Flops(5 * product_flop_count), &|device| device.backpropagate_attention(&backward))?;
     // The probabilities and the score gradients are rounded.
     let tolerance = Tolerance { operand_rounding_count: 2, ..tolerance };
-    let gradient = backward.qkv_gradient;
-    harness.record_columns("query gradient", gradient, 0..heads.query_size(), tolerance)?;
-    harness.record_columns("key gradient", gradient, heads.query_size()..heads.qk_size(), tolerance)?;
-    harness.record_columns("value gradient", gradient, heads.qk_size()..heads.qkv_size(), tolerance)
+    let (gradient, first_value) = (backward.qkv_gradient, first_key + kv_size);
+    harness.record_columns(
+        "query gradient",
+        backward.query_gradient.unwrap_or(gradient),
+        0..heads.query_size(),
+        tolerance,
+    )?;
+    harness.record_columns("key gradient", gradient, first_key..first_value, tolerance)?;
+    harness.record_columns("value gradient", gradient, first_value..first_value + kv_size, tolerance)
 }
 
-fn compute_reference_output(device: &Device, forward: Attention, lengths: &[usize]) -> Result<Vec<f32>> {
-    let reference = create_reference_device(device.dtype());
-    let allocate_like = |tensor: &Tensor| reference.allocate(tensor.dtype(), tensor.row_count(), tensor.column_count());
-    let (output, qkv) = (&allocate_like(forward.output)?, &allocate_like(forward.qkv)?);
-    reference.upload_floats(qkv, &device.download_floats(forward.qkv)?)?;
-    let (log_sum_exp, sequences) =
-        (&allocate_like(forward.log_sum_exp)?, &Sequences::upload(&reference, lengths.iter().copied())?);
-    reference.apply_attention(&Attention {
-        output,
-        log_sum_exp,
-        qkv,
-        heads: forward.heads,
-        sequences,
-        queries: None,
-        mask: AttentionMask::Causal,
-        dropout: None,
-    })?;
-    reference.download_floats(output)
+fn compute_reference_output(
+    device: &Device,
+    shape: &Shape,
+    tensors: &Tensors,
+    rows: &[DropoutRow],
+) -> Result<Vec<f32>> {
+    let reference = &create_reference_device(device.dtype());
+    let copy_tensor = |tensor: &Tensor| {
+        let copy = allocate_like(reference, tensor)?;
+        reference.upload_floats(&copy, &device.download_floats(tensor)?).map(|()| copy)
+    };
+    let (qkv, queries) = (copy_tensor(&tensors.qkv)?, tensors.queries.as_ref().map(copy_tensor).transpose()?);
+    let tensors = Tensors::new(reference, shape, qkv, queries, rows)?;
+    reference.apply_attention(&tensors.create_arguments(shape))?;
+    reference.download_floats(&tensors.output)
 }

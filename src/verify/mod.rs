@@ -3,10 +3,13 @@
 //! A case is a function that builds seeded inputs through a `Harness`, runs operations and records named outputs.
 //! To add a family, write a module with an `add_cases` function and list it in `create_cases`.
 
+mod activation;
 mod attention;
 mod compare;
+mod decision;
 mod decode;
 mod divergence;
+mod dropout;
 mod harness;
 mod matmul;
 mod moe;
@@ -14,7 +17,6 @@ mod norm;
 mod optimizer;
 mod rope;
 mod rows;
-mod swiglu;
 #[cfg(test)]
 mod tests;
 
@@ -65,10 +67,11 @@ pub fn create_cases(purpose: Purpose, filter: &str) -> Vec<Case> {
     matmul::add_cases(&mut table);
     norm::add_cases(&mut table);
     rope::add_cases(&mut table);
-    swiglu::add_cases(&mut table);
+    activation::add_cases(&mut table);
     attention::add_cases(&mut table);
     moe::add_cases(&mut table);
     divergence::add_cases(&mut table);
+    decision::add_cases(&mut table);
     optimizer::add_cases(&mut table);
     decode::add_cases(&mut table);
     table.0.retain(|case| case.purpose == purpose && case.name.contains(filter));

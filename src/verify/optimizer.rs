@@ -5,7 +5,7 @@ use anyhow::Result;
 use super::Purpose::{Benchmark, Check};
 use super::{CaseTable, Cost, Harness, Tolerance};
 use crate::backend::DType::{Bf16, F32};
-use crate::backend::operations::{FillZero, SquaredNorm, UpdateParameters, UpdateRule};
+use crate::backend::operations::{FillZero, SquaredNorm, UpdateParameters, UpdateRule, UsedRows};
 
 const ADAMW: UpdateRule = UpdateRule::AdamW { beta1: 0.9, beta2: 0.999, epsilon: 1e-8 };
 /// The gradient's amplitude in each step: clipped, not clipped, skipped twice, and as small as Adam's epsilon.
@@ -34,12 +34,18 @@ pub(super) fn add_cases(table: &mut CaseTable) {
     ];
     for (purpose, name, rule, count, max_norm) in rules {
         table.add(purpose, format!("optimizer/{name}-{count}"), move |harness| {
-            run_steps(harness, rule, count, max_norm)
+            run_steps(harness, rule, count, max_norm, None)
+        });
+    }
+    for (purpose, row_size, count) in [(Check, 40, 2816), (Check, 768, 67 * 768), (Benchmark, 768, 768 << 16)] {
+        table.add(purpose, format!("optimizer/adamw-rows{row_size}-{count}"), move |harness| {
+            run_steps(harness, ADAMW, count, 1.0, Some(row_size))
         });
     }
 }
 
-fn run_steps(harness: &Harness, rule: UpdateRule, count: usize, max_norm: f32) -> Result<()> {
+/// With `row_size`, only every fifth row has a gradient.
+fn run_steps(harness: &Harness, rule: UpdateRule, count: usize, max_norm: f32, row_size: Option<usize>) -> Result<()> {
     let device = harness.device;
     // Not much larger than an update, so that a wrong update shows.
     let parameters = &harness.create_random(F32, 1, count, 0.25)?;
@@ -49,8 +55,18 @@ fn run_steps(harness: &Harness, rule: UpdateRule, count: usize, max_norm: f32) -
     let step_count = if harness.is_timed() { 1 } else { GRADIENT_AMPLITUDES.len() };
     for (step, amplitude) in (1..).zip(&GRADIENT_AMPLITUDES[..step_count]) {
         let gradient = &harness.create_random(F32, 1, count, *amplitude)?;
+        let mut words = vec![0_u32; count.div_ceil(row_size.unwrap_or(count)).div_ceil(32)];
+        for (row, start) in (0..count).step_by(row_size.unwrap_or(count)).enumerate() {
+            match row_size.filter(|_| row % 5 != 0) {
+                Some(size) => {
+                    device.fill_zero(&FillZero { output: &gradient.slice_columns(start..count.min(start + size)) })?
+                }
+                None => words[row / 32] |= 1 << (row % 32),
+            }
+        }
+        let bits = &device.upload_rows(&words)?.reshape(1, words.len());
         let arguments = UpdateParameters {
-            used_rows: None,
+            used_rows: row_size.map(|row_size| UsedRows { bits, row_size }),
             parameters,
             operand_copy: operand_copy.as_ref(),
             state: &state,

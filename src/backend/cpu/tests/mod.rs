@@ -2,7 +2,9 @@
 //! differences.
 
 mod attention;
+mod decision;
 mod dense;
+mod encoder;
 mod loss;
 mod memory;
 mod moe;
