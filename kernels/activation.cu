@@ -1,17 +1,55 @@
-// SwiGLU: product = silu(gate) * up.
+// The activations of MLPs: the gated product = function(gate) * up, and dropout(function(input + bias)).
+#include "common/dropout.cuh"
 #include "common/packet.cuh"
 
+// Packets that a lane has in flight from each input.
+constexpr int kActivationPacketCount = 2;
+
+struct ValueAndDerivative {
+    float value, derivative;
+};
+
+struct Silu {
+    __device__ static ValueAndDerivative evaluate(float input) {
+        const float sigmoid = compute_sigmoid(input);
+        return {input * sigmoid, sigmoid * (1.0f + input * (1.0f - sigmoid))};
+    }
+};
+
+// The normal distribution's tail is its density times a polynomial, with an absolute error below 7.5e-8 (Abramowitz
+// and Stegun, 26.2.17). The derivative shares that exponential, so the kernels stay bound by memory.
+struct Gelu {
+    __device__ static ValueAndDerivative evaluate(float input) {
+        constexpr float kPeakDensity = 0.3989422804f;
+        constexpr float kCoefficients[] = {1.330274429f, -1.821255978f, 1.781477937f, -0.356563782f, 0.319381530f};
+        const float density = kPeakDensity * compute_exp2(-0.5f * kLog2E * input * input);
+        const float variable = __fdividef(1.0f, fmaf(0.2316419f, fabsf(input), 1.0f));
+        float polynomial = kCoefficients[0];
+#pragma unroll
+        for (int term = 1; term < 5; ++term) polynomial = fmaf(polynomial, variable, kCoefficients[term]);
+        const float tail = density * variable * polynomial, cumulative = input < 0.0f ? tail : 1.0f - tail;
+        return {input * cumulative, fmaf(input, density, cumulative)};
+    }
+};
+
+struct Relu {
+    // A NaN is propagated, so that the optimizer skips the step.
+    __device__ static ValueAndDerivative evaluate(float input) {
+        return {input < 0.0f ? 0.0f : input, input > 0.0f ? 1.0f : 0.0f};
+    }
+};
+
 template <typename T>
-struct SwigluParams {
+struct GateParams {
     T* product;  // [row_count, column_count]; the backward pass reads its gradient here
     T* gate_up;  // [row_count, 2 * column_count]; the backward pass overwrites it with its gradient
     int row_count, column_count;
 };
-static_assert(sizeof(SwigluParams<float>) == 24);
+static_assert(sizeof(GateParams<float>) == 24);
 
-template <bool kIsBackward, typename T>
-__device__ void run_swiglu(const SwigluParams<T>& params) {
-    const RowSegment<kPacketLength<T>, 2> segment(params.column_count);
+template <typename Function, bool kIsBackward, typename T>
+__device__ void run_activation(const GateParams<T>& params) {
+    const RowSegment<kPacketLength<T>, kActivationPacketCount> segment(params.column_count);
     if (segment.row >= params.row_count) return;
     T* product_row = params.product + segment.row * params.column_count;
     T* gate_row = params.gate_up + segment.row * 2 * params.column_count;
@@ -19,32 +57,64 @@ __device__ void run_swiglu(const SwigluParams<T>& params) {
     Packet<T> gates[segment.kPacketCount], ups[segment.kPacketCount];
     segment.load(gates, gate_row);
     segment.load(ups, up_row);
-    const auto multiply_by_silu = [&](T* row, const Packet<T>* factors) {
+    const auto multiply_by_gate = [&](T* row, const Packet<T>* factors) {
         segment.store(row, [&](int packet, int index) {
-            const float gate = gates[packet][index];
-            return gate * compute_sigmoid(gate) * factors[packet][index];
+            return Function::evaluate(gates[packet][index]).value * factors[packet][index];
         });
     };
     if constexpr (kIsBackward) {
         Packet<T> gradients[segment.kPacketCount];
         segment.load(gradients, product_row);
-        multiply_by_silu(up_row, gradients);
+        multiply_by_gate(up_row, gradients);
         segment.store(gate_row, [&](int packet, int index) {
-            const float gate = gates[packet][index], sigmoid = compute_sigmoid(gate);
-            return gradients[packet][index] * ups[packet][index] * (sigmoid * (1.0f + gate * (1.0f - sigmoid)));
+            return gradients[packet][index] * ups[packet][index] * Function::evaluate(gates[packet][index]).derivative;
         });
     } else {
-        multiply_by_silu(product_row, ups);
+        multiply_by_gate(product_row, ups);
     }
 }
 
-#define DEFINE_KERNELS(T, suffix)                                                       \
-    extern "C" __global__ void __launch_bounds__(kSegmentThreadCount)                   \
-        apply_swiglu_##suffix(const __grid_constant__ SwigluParams<T> params) {         \
-        run_swiglu<false>(params);                                                      \
-    }                                                                                   \
-    extern "C" __global__ void __launch_bounds__(kSegmentThreadCount)                   \
-        backpropagate_swiglu_##suffix(const __grid_constant__ SwigluParams<T> params) { \
-        run_swiglu<true>(params);                                                       \
+template <typename T>
+struct ActivationParams {
+    T* output;       // [row_count, column_count]; the backward pass replaces its gradient here with that of `input`
+    const T* input;  // [row_count, column_count]
+    const T* bias;   // [column_count]
+    DropoutParams dropout;
+    int row_count, column_count;
+};
+static_assert(sizeof(ActivationParams<float>) == 56);
+
+template <typename Function, bool kIsBackward, typename T>
+__device__ void run_activation(const ActivationParams<T>& params) {
+    constexpr int kLength = kPacketLength<T>;
+    const RowSegment<kLength, kActivationPacketCount> segment(params.column_count);
+    if (segment.row >= params.row_count) return;
+    const int64_t offset = segment.row * params.column_count;
+    Packet<T> inputs[segment.kPacketCount], bias[segment.kPacketCount], gradients[segment.kPacketCount];
+    segment.load(inputs, params.input + offset);
+    segment.load(bias, params.bias);
+    if constexpr (kIsBackward) segment.load(gradients, params.output + offset);
+    const DropoutMask mask = draw_row_mask<kActivationPacketCount, kLength>(params.dropout, segment.row,
+                                                                            segment.first_column, segment.kColumnStep);
+    segment.store(params.output + offset, [&](int packet, int index) {
+        const auto [value, derivative] = Function::evaluate(inputs[packet][index] + bias[packet][index]);
+        return mask.apply(params.dropout, packet * kLength + index,
+                          kIsBackward ? gradients[packet][index] * derivative : value);
+    });
+}
+
+#define DEFINE_PASSES(Params, Function, name)                         \
+    extern "C" __global__ void __launch_bounds__(kSegmentThreadCount) \
+        apply_##name(const __grid_constant__ Params params) {         \
+        run_activation<Function, false>(params);                      \
+    }                                                                 \
+    extern "C" __global__ void __launch_bounds__(kSegmentThreadCount) \
+        backpropagate_##name(const __grid_constant__ Params params) { \
+        run_activation<Function, true>(params);                       \
     }
+#define DEFINE_KERNELS(T, suffix)                           \
+    DEFINE_PASSES(GateParams<T>, Silu, swiglu_##suffix)     \
+    DEFINE_PASSES(GateParams<T>, Gelu, geglu_##suffix)      \
+    DEFINE_PASSES(ActivationParams<T>, Relu, relu_##suffix) \
+    DEFINE_PASSES(ActivationParams<T>, Gelu, gelu_##suffix)
 FOR_EACH_OPERAND_TYPE(DEFINE_KERNELS)

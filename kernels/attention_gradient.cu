@@ -1,5 +1,6 @@
 // The backward pass of flash attention. With probabilities P, recomputed from the log-sum-exp, and each query's
 // D = dO . O:   dS = P (dO V^T - D),   dQ = scale dS K,   dK = scale dS^T Q,   dV = P^T dO.
+// Dropout masks and scales dO V^T, and the P of dV.
 // One kernel owns rows of dQ and another rows of dK and dV, so that no sum needs an atomic.
 #include "attention/products.cuh"
 #include "common/reduce.cuh"
@@ -25,29 +26,29 @@ __device__ float compute_row_dot(const HeadRows<const T>& gradients, const HeadR
 template <typename Tiles, typename T>
 __device__ void backpropagate_queries(const AttentionParams<T>& params) {
     constexpr int kRowCount = Scores<Tiles>::kRowCount;
-    const BlockTask<Tiles> task(params, params.head_count, true);
+    const BlockTask<Tiles> task(params, true);
     if (task.is_empty()) return;
     extern __shared__ float4 shared_memory[];
     T *query_tile = reinterpret_cast<T*>(shared_memory), *gradient_tile = query_tile + Tiles::kResidentSize;
-    const auto gradient_rows = get_head_rows(task, params.output_gradient, params.head_count, task.head);
+    const auto gradient_rows = get_head_rows(params, task, params.output_gradient, Projection::kOutput, task.head);
     start_tile_copy<Tiles, Tiles::kResidentRowCount>(
-        query_tile, get_qkv_rows(params, task, params.qkv, Projection::kQuery, task.head), task.rows.begin);
+        query_tile, get_head_rows(params, task, params.queries.rows, Projection::kQuery, task.head), task.rows.begin);
     start_tile_copy<Tiles, Tiles::kResidentRowCount>(gradient_tile, gradient_rows, task.rows.begin);
     const KeyValueStream<Tiles> stream(params, task, gradient_tile + Tiles::kResidentSize);
 
-    const auto output_rows = get_head_rows(task, params.output, params.head_count, task.head);
-    const int64_t head_offset = int64_t{task.head} * params.token_count + task.first_token;
+    const auto output_rows = get_head_rows(params, task, params.output, Projection::kOutput, task.head);
+    const int64_t head_offset = task.get_statistics_offset(params, task.head);
     float log_sums[kRowCount], dots[kRowCount];
 #pragma unroll
     for (int row = 0; row < kRowCount; ++row) {
         const int position = task.warp_rows.begin + Scores<Tiles>::get_row(row);
-        log_sums[row] = position < task.mask.length ? kLog2E * params.log_sum_exp[head_offset + position] : 0.0f;
+        log_sums[row] = position < task.queries.count ? kLog2E * params.log_sum_exp[head_offset + position] : 0.0f;
         dots[row] = compute_row_dot<Tiles>(gradient_rows, output_rows, position);
     }
 #pragma unroll
     for (int row = 0; row < kRowCount; ++row) {  // apart, so that the loads above do not wait for a store
         const int position = task.warp_rows.begin + Scores<Tiles>::get_row(row);
-        if (position < task.mask.length && get_lane_index() % 4 == 0)
+        if (position < task.queries.count && get_lane_index() % 4 == 0)
             params.row_dots[head_offset + position] = dots[row];
     }
     finish_copies();
@@ -56,17 +57,19 @@ __device__ void backpropagate_queries(const AttentionParams<T>& params) {
     const float scale = params.scale * kLog2E;
     HeadSums<Tiles> query_gradients;
     stream.for_each_step(task, [&](Span positions, const T* keys, const T* values) {
+        const ScoreDropout<Tiles> dropout(params.dropout, task, positions, task.head, true);
         auto scores = queries.multiply_transposed(keys);
-        mask_scores<true, Tiles>(scores, task.mask, task.warp_rows, positions);
+        mask_scores<Tiles>(scores, task.mask, task.warp_rows, positions);
         auto score_gradients = gradients.multiply_transposed(values);
         score_gradients.for_each([&](float& gradient, int row, int column) {
-            gradient = compute_exp2(fmaf(scores(row, column), scale, -log_sums[row])) * (gradient - dots[row]);
+            gradient = compute_exp2(fmaf(scores(row, column), scale, -log_sums[row])) *
+                       (dropout.apply(gradient, row, column) - dots[row]);
         });
         accumulate_product<Tiles>(query_gradients, score_gradients, keys);
     });
     query_gradients.for_each([&](float& gradient, int, int) { gradient *= params.scale; });
-    store_rows(get_qkv_rows(params, task, params.qkv_gradient, Projection::kQuery, task.head), task, query_gradients,
-               query_tile);
+    store_rows(get_head_rows(params, task, params.queries.gradient, Projection::kQuery, task.head), task,
+               query_gradients, query_tile);
 }
 
 // What the kernel for dK and dV streams in one step.
@@ -79,12 +82,12 @@ struct QueryStage {
     __device__ void start_copies(const AttentionParams<T>& params, const BlockTask<Tiles>& task, int head,
                                  int first_query) {
         start_tile_copy<Tiles, Tiles::kStepRowCount>(
-            queries, get_qkv_rows(params, task, params.qkv, Projection::kQuery, head), first_query);
+            queries, get_head_rows(params, task, params.queries.rows, Projection::kQuery, head), first_query);
         start_tile_copy<Tiles, Tiles::kStepRowCount>(
-            gradients, get_head_rows(task, params.output_gradient, params.head_count, head), first_query);
+            gradients, get_head_rows(params, task, params.output_gradient, Projection::kOutput, head), first_query);
         if (threadIdx.x >= Tiles::kStepRowCount) return;
-        const int position = first_query + threadIdx.x, length = task.mask.length;
-        const int64_t offset = int64_t{head} * params.token_count + task.first_token + min(position, length - 1);
+        const int position = first_query + threadIdx.x, length = task.queries.count;
+        const int64_t offset = task.get_statistics_offset(params, head) + min(position, length - 1);
         start_float_copy(log_sums + threadIdx.x, params.log_sum_exp + offset, position < length);
         start_float_copy(dots + threadIdx.x, params.row_dots + offset, position < length);
     }
@@ -94,21 +97,22 @@ struct QueryStage {
 // transposed: a row is a key.
 template <typename Tiles, typename T>
 __device__ void backpropagate_keys_and_values(const AttentionParams<T>& params) {
-    const BlockTask<Tiles> task(params, params.kv_head_count, false);
+    const BlockTask<Tiles> task(params, false);
     if (task.is_empty()) return;
     extern __shared__ float4 shared_memory[];
     T *key_tile = reinterpret_cast<T*>(shared_memory), *value_tile = key_tile + Tiles::kResidentSize;
     auto* stages = reinterpret_cast<QueryStage<Tiles>*>(value_tile + Tiles::kResidentSize);
     start_tile_copy<Tiles, Tiles::kResidentRowCount>(
-        key_tile, get_qkv_rows(params, task, params.qkv, Projection::kKey, task.head), task.rows.begin);
+        key_tile, get_head_rows(params, task, params.keys.rows, Projection::kKey, task.head), task.rows.begin);
     start_tile_copy<Tiles, Tiles::kResidentRowCount>(
-        value_tile, get_qkv_rows(params, task, params.qkv, Projection::kValue, task.head), task.rows.begin);
-    const Span queries = task.mask.get_attending_queries(task.rows);
+        value_tile, get_head_rows(params, task, params.keys.rows, Projection::kValue, task.head), task.rows.begin);
+    const Span queries = task.mask.get_visible_columns(task.rows);
     const int group_size = params.head_count / params.kv_head_count, end_head = (task.head + 1) * group_size;
     int head = task.head * group_size, next_query = queries.begin;
     stages[0].start_copies(params, task, head, next_query);
     finish_copies();
-    ResidentRows<Tiles, Tiles::kFragmentCount * Tiles::kHeadDim <= 96> keys(task.get_warp_rows(key_tile)),
+    ResidentRows<Tiles, Tiles::kFragmentCount * Tiles::kHeadDim <= (Tiles::kHasDropout ? 64 : 96)> keys(
+        task.get_warp_rows(key_tile)),
         values(task.get_warp_rows(value_tile));
 
     const float scale = params.scale * kLog2E;
@@ -116,13 +120,15 @@ __device__ void backpropagate_keys_and_values(const AttentionParams<T>& params) 
 #pragma unroll 1
     for (int stage_index = 0; head < end_head; stage_index ^= 1) {
         const Span positions = {next_query, next_query + Tiles::kStepRowCount};
+        const int step_head = head;
         next_query = positions.end;
         if (next_query >= queries.end) next_query = queries.begin, ++head;
         if (head < end_head) stages[stage_index ^ 1].start_copies(params, task, head, next_query);
-        if (task.mask.is_any_visible(positions, task.warp_rows)) {
+        if (task.mask.is_any_visible(task.warp_rows, positions)) {
             const QueryStage<Tiles>& stage = stages[stage_index];
+            const ScoreDropout<Tiles> dropout(params.dropout, task, positions, step_head, false);
             auto scores = keys.multiply_transposed(stage.queries);
-            mask_scores<false, Tiles>(scores, task.mask, task.warp_rows, positions);
+            mask_scores<Tiles>(scores, task.mask, task.warp_rows, positions);
             const auto read_column = [&](const float* values, int column) {
                 const float2 pair = *reinterpret_cast<const float2*>(values + scores.get_column(column / 2 * 2));
                 return column % 2 ? pair.y : pair.x;
@@ -130,33 +136,38 @@ __device__ void backpropagate_keys_and_values(const AttentionParams<T>& params) 
             scores.for_each([&](float& score, int, int column) {
                 score = compute_exp2(fmaf(score, scale, -kLog2E * read_column(stage.log_sums, column)));
             });
-            accumulate_product<Tiles>(value_gradients, scores, stage.gradients);
+            auto weights = scores;
+            weights.for_each([&](float& weight, int row, int column) { weight = dropout.apply(weight, row, column); });
+            accumulate_product<Tiles>(value_gradients, weights, stage.gradients);
             auto score_gradients = values.multiply_transposed(stage.gradients);
             score_gradients.for_each([&](float& gradient, int row, int column) {
-                gradient = scores(row, column) * (gradient - read_column(stage.dots, column));
+                gradient =
+                    scores(row, column) * (dropout.apply(gradient, row, column) - read_column(stage.dots, column));
             });
             accumulate_product<Tiles>(key_gradients, score_gradients, stage.queries);
         }
         finish_copies();
     }
     key_gradients.for_each([&](float& gradient, int, int) { gradient *= params.scale; });
-    store_rows(get_qkv_rows(params, task, params.qkv_gradient, Projection::kKey, task.head), task, key_gradients,
+    store_rows(get_head_rows(params, task, params.keys.gradient, Projection::kKey, task.head), task, key_gradients,
                key_tile);
-    store_rows(get_qkv_rows(params, task, params.qkv_gradient, Projection::kValue, task.head), task, value_gradients,
+    store_rows(get_head_rows(params, task, params.keys.gradient, Projection::kValue, task.head), task, value_gradients,
                value_tile);
 }
 
-#define DEFINE_KERNELS(T, head_dim, is_wide, suffix)                                                          \
-    extern "C" __global__ void __launch_bounds__(AttentionTiles<T, head_dim, is_wide, true>::kThreadCount, 2) \
-        backpropagate_queries_##suffix(const __grid_constant__ AttentionParams<T> params) {                   \
-        backpropagate_queries<AttentionTiles<T, head_dim, is_wide, true>>(params);                            \
-    }                                                                                                         \
-    extern "C" __global__ void __launch_bounds__(AttentionTiles<T, head_dim, is_wide, true>::kThreadCount, 2) \
-        backpropagate_keys_and_values_##suffix(const __grid_constant__ AttentionParams<T> params) {           \
-        backpropagate_keys_and_values<AttentionTiles<T, head_dim, is_wide, true>>(params);                    \
+#define DEFINE_KERNELS(T, head_dim, is_wide, has_dropout, suffix)                                       \
+    extern "C" __global__ void __launch_bounds__(                                                       \
+        AttentionTiles<T, head_dim, is_wide, has_dropout, true>::kThreadCount, 2)                       \
+        backpropagate_queries_##suffix(const __grid_constant__ AttentionParams<T> params) {             \
+        backpropagate_queries<AttentionTiles<T, head_dim, is_wide, has_dropout, true>>(params);         \
+    }                                                                                                   \
+    extern "C" __global__ void __launch_bounds__(                                                       \
+        AttentionTiles<T, head_dim, is_wide, has_dropout, true>::kThreadCount, 2)                       \
+        backpropagate_keys_and_values_##suffix(const __grid_constant__ AttentionParams<T> params) {     \
+        backpropagate_keys_and_values<AttentionTiles<T, head_dim, is_wide, has_dropout, true>>(params); \
     }
-FOR_EACH_HEAD_DIM(DEFINE_KERNELS, float, f32)
+FOR_EACH_VARIANT(DEFINE_KERNELS, float, f32)
 #if __CUDA_ARCH__ >= 800
-FOR_EACH_HEAD_DIM(DEFINE_KERNELS, bf16, bf16)
-DEFINE_KERNELS(bf16, 64, true, wide_64_bf16)
+FOR_EACH_VARIANT(DEFINE_KERNELS, bf16, bf16)
+DEFINE_KERNELS(bf16, 64, true, false, wide_64_bf16)
 #endif

@@ -1,5 +1,7 @@
-// RMSNorm, fused with the residual connection. A row stays in the registers of as few warps as can hold it, so
-// each element is read once.
+// RMSNorm and LayerNorm, fused with the residual connection. A row stays in the registers of as few warps as can
+// hold it, so each element is read once. LayerNorm centers the row there, and continues as RMSNorm does; only it has
+// a bias and dropout.
+#include "common/dropout.cuh"
 #include "common/packet.cuh"
 #include "common/reduce.cuh"
 
@@ -36,6 +38,21 @@ struct RowShare {
         for (int quad = 0; quad < NormTiles::kQuadCount; ++quad) {
             const auto values = Quad<T>::generate([&](int index) { return get_value(quad, index); });
             if (is_valid && get_column(quad) < hidden_size) values.store(row + get_column(quad));
+        }
+    }
+
+    __device__ DropoutMask draw_mask(const DropoutParams& dropout, int64_t row, bool is_valid) const {
+        if (!is_valid) return {};
+        return draw_row_mask<NormTiles::kQuadCount, kQuadLength>(dropout, row, first_column,
+                                                                 thread_count * kQuadLength);
+    }
+
+    // Columns past the end of the row stay 0.
+    __device__ void subtract_mean(Quad<float> (&quads)[NormTiles::kQuadCount], float mean) const {
+#pragma unroll
+        for (int quad = 0; quad < NormTiles::kQuadCount; ++quad) {
+            const float shift = get_column(quad) < hidden_size ? mean : 0.0f;
+            quads[quad] = Quad<float>::generate([&](int index) { return quads[quad][index] - shift; });
         }
     }
 
@@ -79,48 +96,68 @@ struct NormParams {
     const T* branch;
     const float* residual;
     const T* weight;
+    const T* bias;          // may be null
+    DropoutParams dropout;  // of `branch`
     int row_count, hidden_size, row_thread_count;
     float epsilon;
 };
-static_assert(sizeof(NormParams<float>) == 56);
+static_assert(sizeof(NormParams<float>) == 88);
 
-template <typename T>
-__device__ void apply_rms_norm(const NormParams<T>& params) {
+template <bool kIsLayerNorm, typename T>
+__device__ void apply_norm(const NormParams<T>& params) {
     const RowShare share(params.hidden_size, params.row_thread_count);
     const int64_t row = blockIdx.x * share.row_count + share.row_index, offset = row * params.hidden_size;
     const bool is_valid = row < params.row_count, has_branch = is_valid && params.branch;
-    Quad<float> residual[NormTiles::kQuadCount];
-    Quad<T> branch[NormTiles::kQuadCount], weight[NormTiles::kQuadCount];
-    share.load(residual, params.residual + offset, is_valid);
+    Quad<float> input[NormTiles::kQuadCount];
+    Quad<T> branch[NormTiles::kQuadCount], weight[NormTiles::kQuadCount], bias[NormTiles::kQuadCount];
+    share.load(input, params.residual + offset, is_valid);
     share.load(branch, params.branch + offset, has_branch);
     share.load(weight, params.weight, is_valid);
 
-    const auto get_input = [&](int quad, int index) { return residual[quad][index] + branch[quad][index]; };
-    share.store(params.sum + offset, has_branch, get_input);
+    const DropoutMask mask = share.draw_mask(params.dropout, row, kIsLayerNorm && is_valid);
+#pragma unroll
+    for (int quad = 0; quad < NormTiles::kQuadCount; ++quad) {
+        input[quad] = Quad<float>::generate([&](int index) {
+            const float value = branch[quad][index];
+            return input[quad][index] +
+                   (kIsLayerNorm ? mask.apply(params.dropout, quad * kQuadLength + index, value) : value);
+        });
+    }
+    share.store(params.sum + offset, has_branch, [&](int quad, int index) { return input[quad][index]; });
+    if constexpr (kIsLayerNorm) {
+        share.load(bias, params.bias, params.bias != nullptr);
+        float mean[1] = {};
+        for_each_element([&](int quad, int index) { mean[0] += input[quad][index]; });
+        share.average(mean, 1);
+        share.subtract_mean(input, mean[0]);
+    }
     float mean_square[1] = {};
-    for_each_element([&](int quad, int index) { mean_square[0] += get_input(quad, index) * get_input(quad, index); });
+    for_each_element([&](int quad, int index) { mean_square[0] += input[quad][index] * input[quad][index]; });
     share.average(mean_square, 0);
     const float inverse_rms = rsqrtf(mean_square[0] + params.epsilon);
-    share.store(params.output + offset, is_valid,
-                [&](int quad, int index) { return get_input(quad, index) * inverse_rms * weight[quad][index]; });
+    share.store(params.output + offset, is_valid, [&](int quad, int index) {
+        const float output = input[quad][index] * inverse_rms * weight[quad][index];
+        return kIsLayerNorm ? output + bias[quad][index] : output;
+    });
 }
 
 template <typename T>
 struct NormGradientParams {
     float* residual_gradient;  // the input's gradient is added to it
-    T* gradient;               // of the output; overwritten with the new `residual_gradient`
+    T* gradient;               // of the output; overwritten with the new `residual_gradient`, after `dropout`
     float* partial_sums;       // [gridDim.x, hidden_size]: each block's part of the weight's gradient
     const float* input;
     const T* weight;
+    DropoutParams dropout;
     int row_count, hidden_size, row_thread_count;
     float epsilon;
 };
-static_assert(sizeof(NormGradientParams<float>) == 56);
+static_assert(sizeof(NormGradientParams<float>) == 80);
 
 // The grid is persistent, so that the weight's gradient is summed in shared memory, where each thread has its own
 // columns until the end.
-template <typename T>
-__device__ void backpropagate_rms_norm(const NormGradientParams<T>& params) {
+template <bool kIsLayerNorm, typename T>
+__device__ void backpropagate_norm(const NormGradientParams<T>& params) {
     const RowShare share(params.hidden_size, params.row_thread_count);
     Quad<T> weight[NormTiles::kQuadCount];
     share.load(weight, params.weight, true);
@@ -133,26 +170,39 @@ __device__ void backpropagate_rms_norm(const NormGradientParams<T>& params) {
          first_row += gridDim.x * share.row_count, parity ^= 1) {
         const int64_t row = first_row + share.row_index, offset = row * params.hidden_size;
         const bool is_valid = row < params.row_count;
+        // Before the loads, whose registers Philox needs.
+        const DropoutMask mask = share.draw_mask(params.dropout, row, kIsLayerNorm && is_valid);
         Quad<float> input[NormTiles::kQuadCount], residual_gradient[NormTiles::kQuadCount];
         Quad<T> gradient[NormTiles::kQuadCount];
         share.load(input, params.input + offset, is_valid);
         share.load(gradient, params.gradient + offset, is_valid);
         share.load(residual_gradient, params.residual_gradient + offset, is_valid);
 
-        float means[2] = {};
+        float first_means[2] = {}, means[2] = {};
+        if constexpr (kIsLayerNorm) {
+            for_each_element([&](int quad, int index) {
+                first_means[0] += input[quad][index];
+                first_means[1] += gradient[quad][index] * weight[quad][index];
+            });
+            share.average(first_means, 1);
+            share.subtract_mean(input, first_means[0]);
+        }
         for_each_element([&](int quad, int index) {
             means[0] += input[quad][index] * input[quad][index];
             means[1] += input[quad][index] * (gradient[quad][index] * weight[quad][index]);
         });
-        share.average(means, parity);
+        share.average(means, kIsLayerNorm ? 0 : parity);
         const float inverse_rms = is_valid ? rsqrtf(means[0] + params.epsilon) : 0.0f;
         const float projection = means[1] * inverse_rms * inverse_rms;
         const auto get_result = [&](int quad, int index) {
             const float projected = gradient[quad][index] * weight[quad][index] - input[quad][index] * projection;
-            return fmaf(inverse_rms, projected, residual_gradient[quad][index]);
+            return fmaf(inverse_rms, projected - first_means[1], residual_gradient[quad][index]);
         };
         share.store(params.residual_gradient + offset, is_valid, get_result);
-        share.store(params.gradient + offset, is_valid, get_result);
+        share.store(params.gradient + offset, is_valid, [&](int quad, int index) {
+            const float result = get_result(quad, index);
+            return kIsLayerNorm ? mask.apply(params.dropout, quad * kQuadLength + index, result) : result;
+        });
         Quad<float> sums[NormTiles::kQuadCount];
         share.load(sums, weight_gradient, true);
         share.store(weight_gradient, true, [&](int quad, int index) {
@@ -168,13 +218,14 @@ __device__ void backpropagate_rms_norm(const NormGradientParams<T>& params) {
     }
 }
 
-#define DEFINE_KERNELS(T, suffix)                                                               \
-    extern "C" __global__ void __launch_bounds__(NormTiles::kMaxThreadCount)                    \
-        apply_rms_norm_##suffix(const __grid_constant__ NormParams<T> params) {                 \
-        apply_rms_norm(params);                                                                 \
-    }                                                                                           \
-    extern "C" __global__ void __launch_bounds__(NormTiles::kMaxThreadCount, 1)                 \
-        backpropagate_rms_norm_##suffix(const __grid_constant__ NormGradientParams<T> params) { \
-        backpropagate_rms_norm(params);                                                         \
+#define DEFINE_PASSES(T, is_layer_norm, name)                                        \
+    extern "C" __global__ void __launch_bounds__(NormTiles::kMaxThreadCount)         \
+        apply_##name(const __grid_constant__ NormParams<T> params) {                 \
+        apply_norm<is_layer_norm>(params);                                           \
+    }                                                                                \
+    extern "C" __global__ void __launch_bounds__(NormTiles::kMaxThreadCount, 1)      \
+        backpropagate_##name(const __grid_constant__ NormGradientParams<T> params) { \
+        backpropagate_norm<is_layer_norm>(params);                                   \
     }
+#define DEFINE_KERNELS(T, suffix) DEFINE_PASSES(T, false, rms_norm_##suffix) DEFINE_PASSES(T, true, layer_norm_##suffix)
 FOR_EACH_OPERAND_TYPE(DEFINE_KERNELS)

@@ -11,8 +11,10 @@ struct Fragments {
     float values[Tiles::kFragmentCount][kColumnCount / 8][4] = {};
 
     // These turn a lane's row and column indices into the warp's.
-    __device__ static int get_row(int row) { return 8 * row + get_lane_index() / 4; }
-    __device__ static int get_column(int column) { return column / 2 * 8 + column % 2 + get_lane_index() % 4 * 2; }
+    __device__ static int get_row(int row) { return get_row_offset(row) + get_lane_index() / 4; }
+    __device__ static int get_column(int column) { return get_column_offset(column) + get_lane_index() % 4 * 2; }
+    __device__ static int get_row_offset(int row) { return 8 * row; }
+    __device__ static int get_column_offset(int column) { return column / 2 * 8 + column % 2; }
 
     __device__ float& operator()(int row, int column) { return values[row / 2][column / 2][row % 2 * 2 + column % 2]; }
 
@@ -161,18 +163,64 @@ __device__ void accumulate_product(HeadSums<Tiles>& sums, Scores<Tiles>& weights
 
 #endif
 
-// Masks the scores of the warp's `rows` against the streamed `columns`. Only tiles on the diagonal pay for it.
-template <bool kAreRowsQueries, typename Tiles>
-__device__ void mask_scores(Scores<Tiles>& scores, const CausalMask& mask, Span rows, Span columns) {
-    if (kAreRowsQueries ? mask.is_all_visible(rows, columns) : mask.is_all_visible(columns, rows)) return;
+// Masks the scores of the warp's `rows` against the streamed `columns`. Only tiles on an edge of the band pay for it.
+// A window may hide a whole step from a row, so a masked score is minus infinity: below any running maximum.
+template <typename Tiles>
+__device__ void mask_scores(Scores<Tiles>& scores, const BandMask& mask, Span rows, Span columns) {
+    if (mask.is_all_visible(rows, columns)) return;
+    // Bounds relative to the lane's first column and row, so that each element compares them with constants.
+    const int first_column = columns.begin + scores.get_column(0);
+    const int diagonal = rows.begin + scores.get_row(0) - first_column;
+    const int first = diagonal - mask.before, last = diagonal + mask.after,
+              limit = mask.column_count - 1 - first_column;
     scores.for_each([&](float& score, int row, int column) {
-        const int row_position = rows.begin + scores.get_row(row);
-        const int column_position = columns.begin + scores.get_column(column);
-        const bool is_visible = kAreRowsQueries ? mask.is_visible(row_position, column_position)
-                                                : mask.is_visible(column_position, row_position);
-        if (!is_visible) score = kMaskedScore;
+        const int row_offset = scores.get_row_offset(row), offset = scores.get_column_offset(column);
+        if (offset - row_offset < first || offset > min(last + row_offset, limit)) score = -INFINITY;
     });
 }
+
+// The dropout of one step's scores, which does nothing unless `Tiles::kHasDropout`.
+template <typename Tiles>
+struct ScoreDropout {
+    const DropoutParams& params;
+    DropoutMask mask;
+
+    // `columns` starts at a multiple of 16. One call of Philox serves the lane's four elements of a 16 x 16 block
+    // whose columns have the same parity.
+    __device__ ScoreDropout(const DropoutParams& params, const BlockTask<Tiles>& task, Span columns, int query_head,
+                            bool are_rows_queries)
+        : params(params) {
+        if constexpr (Tiles::kHasDropout) {
+            static_assert(Tiles::kFragmentCount == 1 && Tiles::kStepRowCount % 16 == 0 && Tiles::kStepRowCount <= 64);
+            const RandomKey random_key = params.rows[task.queries.first].key;
+            const int row_position = task.warp_rows.begin + Scores<Tiles>::get_row(0);
+#pragma unroll
+            for (int draw = 0; draw < Tiles::kStepRowCount / 8; ++draw) {
+                const int first_column = draw / 2 * 4 + draw % 2;
+                const int column_position = columns.begin + Scores<Tiles>::get_column(first_column);
+                const uint32_t query = are_rows_queries ? row_position : column_position;
+                const uint32_t key = are_rows_queries ? column_position : row_position;
+                const uint4 drawn = generate_words(random_key, {key, query, params.site, uint32_t(query_head)});
+                const uint32_t words[] = {drawn.x, drawn.y, drawn.z, drawn.w};
+#pragma unroll
+                for (int word = 0; word < 4; ++word) {
+                    const int row = are_rows_queries ? word / 2 : word % 2;
+                    const int column = first_column + 2 * (are_rows_queries ? word % 2 : word / 2);
+                    if (params.is_dropped(words[word])) mask.dropped_bits |= 1u << get_element(row, column);
+                }
+            }
+        }
+    }
+
+    __device__ static int get_element(int row, int column) { return 2 * column + row; }
+    __device__ bool is_dropped(int row, int column) const {
+        return Tiles::kHasDropout && mask.is_dropped(get_element(row, column));
+    }
+
+    __device__ float apply(float value, int row, int column) const {
+        return Tiles::kHasDropout ? mask.apply(params, get_element(row, column), value) : value;
+    }
+};
 
 // Stores the warp's rows as whole packets, by way of its own rows of a resident tile, which it overwrites.
 template <typename Tiles, typename T>

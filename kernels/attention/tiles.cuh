@@ -4,40 +4,52 @@
 // the rows of the other side past it through two stages. Rows past the end of a sequence are zeros, which add
 // nothing to any sum, and their results are not stored.
 #pragma once
+#include "../common/dropout.cuh"
 #include "../common/packet.cuh"
 #include "../common/tensor_core.cuh"
 
+// The queries, or the keys with their values. The two sides may be columns of one tensor, or be packed apart.
+template <typename T>
+struct SideParams {
+    const T* rows;  // a token's row starts with the query heads, or with the key heads and then the value heads
+    T* gradient;    // shaped like `rows`; for the backward pass
+    const uint32_t* sequence_offsets;
+    int row_stride;
+    int reach;  // how far past its own position a token of this side is paired with the other side, at most 2^30
+};
+
 template <typename T>
 struct AttentionParams {
-    T* output;           // [token_count, head_count, head_dim]
-    float* log_sum_exp;  // [head_count, token_count]
-    const T* qkv;        // [token_count, head_count + 2 * kv_head_count, head_dim]
-    const uint32_t* sequence_offsets;
-    // These three are for the backward pass, and shaped like `qkv`, `log_sum_exp` and `output`.
-    T* qkv_gradient;
+    T* output;           // [query_count, head_count, head_dim]
+    float* log_sum_exp;  // [head_count, query_count]
+    // These two are for the backward pass, and shaped like `log_sum_exp` and `output`.
     float* row_dots;
     const T* output_gradient;
-    int token_count, sequence_count, head_count, kv_head_count;
+    SideParams<T> queries, keys;
+    DropoutParams dropout;
+    int query_count, sequence_count, head_count, kv_head_count;
     int tile_count;    // of the longest sequence
     int section_size;  // see `BlockTask`
     float scale;
     int padding;
 };
-static_assert(sizeof(AttentionParams<float>) == 88);
+static_assert(sizeof(AttentionParams<float>) == 152);
 
 // `Tiles::new` in attention.rs mirrors these sizes. A wide tile gives a warp 32 rows instead of 16, which halves
 // the reads of shared memory for each product. The float32 tiles fit in 64 KiB.
-template <typename Operand, int kHeadDim_, bool kIsWide, bool kIsBackward>
+template <typename Operand, int kHeadDim_, bool kIsWide, bool kHasDropout_, bool kIsBackward>
 struct AttentionTiles {
     using T = Operand;
     static constexpr bool kIsFloat = std::is_same_v<T, float>;
     static constexpr int kHeadDim = kHeadDim_;
+    static constexpr bool kHasDropout = kHasDropout_;
     static constexpr int kWarpCount = kIsFloat && kHeadDim > 64 ? 2 : 4;
     static constexpr int kThreadCount = kWarpCount * kWarpSize;
     static constexpr int kFragmentCount = kIsWide ? 2 : 1;
     static constexpr int kWarpRowCount = 16 * kFragmentCount;
     static constexpr int kResidentRowCount = kWarpCount * kWarpRowCount;
-    static constexpr bool kIsShortOfRegisters = kIsBackward ? kIsWide || kHeadDim > 64 : kIsWide&& kHeadDim > 96;
+    static constexpr bool kIsShortOfRegisters =
+        kIsBackward ? kIsWide || kHasDropout || kHeadDim > 64 : kIsWide&& kHeadDim > 96;
     static constexpr int kStepRowCount = kIsFloat ? (kHeadDim > 96 ? 8 : 16) : (kIsShortOfRegisters ? 32 : 64);
     // An odd number of packets, so that 8 consecutive rows cover all banks.
     static constexpr int kRowStride = kHeadDim + kPacketLength<T>;
@@ -45,59 +57,50 @@ struct AttentionTiles {
     static constexpr int kStepSize = kStepRowCount * kRowStride;
 };
 
-// Expands `define(type, head_dim, is_wide, suffix)` for the variants that both passes have.
-#define FOR_EACH_HEAD_DIM(define, T, suffix)                                                              \
-    define(T, 32, false, 32_##suffix) define(T, 64, false, 64_##suffix) define(T, 96, false, 96_##suffix) \
-        define(T, 128, false, 128_##suffix)
+// Expands `define(type, head_dim, is_wide, has_dropout, suffix)` for the variants that both passes have. Only Laya's
+// head has dropout, and its head_dim is below 128.
+// clang-format off
+#define FOR_EACH_VARIANT(define, T, suffix)         \
+    define(T, 32, false, false, 32_##suffix)        \
+    define(T, 64, false, false, 64_##suffix)        \
+    define(T, 96, false, false, 96_##suffix)        \
+    define(T, 128, false, false, 128_##suffix)      \
+    define(T, 32, false, true, dropout_32_##suffix) \
+    define(T, 64, false, true, dropout_64_##suffix) \
+    define(T, 96, false, true, dropout_96_##suffix)
+// clang-format on
 
 // Positions in a sequence, from `begin` up to but excluding `end`.
 struct Span {
     int begin, end;
 };
 
-// All that the kernels know of which keys a query attends to.
-struct CausalMask {
-    int length;
+// Resident row r is paired with the streamed columns from r - `before` to r + `after`. This describes causal,
+// windowed and bidirectional attention, and their transposes.
+struct BandMask {
+    int row_count, column_count, before, after;
 
-    __device__ bool is_visible(int query, int key) const { return key <= query; }
-    __device__ Span get_visible_keys(Span queries) const { return {0, min(queries.end, length)}; }
-    __device__ Span get_attending_queries(Span keys) const { return {keys.begin, length}; }
-    __device__ bool is_all_visible(Span queries, Span keys) const { return is_visible(queries.begin, keys.end - 1); }
+    __device__ Span get_visible_columns(Span rows) const {
+        return {max(rows.begin - before, 0), min(rows.end + after, column_count)};
+    }
 
-    __device__ bool is_any_visible(Span queries, Span keys) const {
-        return max(queries.begin, keys.begin) < length && is_visible(queries.end - 1, keys.begin);
+    __device__ bool is_all_visible(Span rows, Span columns) const {
+        return columns.begin >= rows.end - 1 - before && columns.end <= min(rows.begin + 1 + after, column_count);
+    }
+
+    // `columns` must start within the sequence.
+    __device__ bool is_any_visible(Span rows, Span columns) const {
+        return rows.begin < row_count && columns.end > rows.begin - before && columns.begin < rows.end + after;
     }
 };
 
-// The sequence, head and resident rows of a block. Blocks are ordered by sections of (sequence, head) pairs whose
-// streamed rows fit in L2 together; within a section the tiles with the most steps come first.
-template <typename Tiles>
-struct BlockTask {
-    int head;
-    int64_t first_token;
-    CausalMask mask;
-    Span rows, warp_rows;
+// One sequence's rows of a tensor.
+struct TokenRange {
+    uint32_t first;
+    int count;
 
-    __device__ BlockTask(const AttentionParams<typename Tiles::T>& params, uint32_t head_count, bool is_last_first) {
-        const uint32_t section_block_count = params.section_size * params.tile_count;
-        const uint32_t first_pair = blockIdx.x / section_block_count * params.section_size;
-        const uint32_t pair_count = min(params.section_size, params.sequence_count * head_count - first_pair);
-        const uint32_t index = blockIdx.x % section_block_count, pair = first_pair + index % pair_count;
-        const int tile = is_last_first ? params.tile_count - 1 - index / pair_count : index / pair_count;
-        head = pair % head_count;
-        first_token = params.sequence_offsets[pair / head_count];
-        mask.length = params.sequence_offsets[pair / head_count + 1] - first_token;
-        rows = {tile * Tiles::kResidentRowCount, (tile + 1) * Tiles::kResidentRowCount};
-        warp_rows.begin = rows.begin + threadIdx.x / kWarpSize * Tiles::kWarpRowCount;
-        warp_rows.end = warp_rows.begin + Tiles::kWarpRowCount;
-    }
-
-    __device__ bool is_empty() const { return rows.begin >= mask.length; }
-
-    // Returns the warp's rows of a resident tile.
-    template <typename T>
-    __device__ T* get_warp_rows(T* tile) const {
-        return tile + threadIdx.x / kWarpSize * Tiles::kWarpRowCount * Tiles::kRowStride;
+    __device__ static TokenRange load(const uint32_t* offsets, uint32_t sequence) {
+        return {offsets[sequence], static_cast<int>(offsets[sequence + 1] - offsets[sequence])};
     }
 };
 
@@ -110,22 +113,58 @@ struct HeadRows {
     __device__ T* get_row(int position) const { return start + int64_t{position} * row_stride; }
 };
 
-// Returns head `head` of the task's sequence, in a tensor of `head_count` heads a token.
-template <typename Tiles, typename T>
-__device__ HeadRows<T> get_head_rows(const BlockTask<Tiles>& task, T* tensor, int head_count, int head) {
-    return {tensor + (task.first_token * head_count + head) * Tiles::kHeadDim, head_count * Tiles::kHeadDim,
-            task.mask.length};
-}
+// The sequence, head and resident rows of a block. Blocks are ordered by sections of (sequence, head) pairs whose
+// streamed rows fit in L2 together; within a section the tiles with the most causal steps come first.
+template <typename Tiles>
+struct BlockTask {
+    int head;
+    TokenRange queries, keys;
+    BandMask mask;
+    Span rows, warp_rows;
 
-enum class Projection { kQuery, kKey, kValue };
+    __device__ BlockTask(const AttentionParams<typename Tiles::T>& params, bool are_rows_queries) {
+        const uint32_t head_count = are_rows_queries ? params.head_count : params.kv_head_count;
+        const uint32_t section_block_count = params.section_size * params.tile_count;
+        const uint32_t first_pair = blockIdx.x / section_block_count * params.section_size;
+        const uint32_t pair_count = min(params.section_size, params.sequence_count * head_count - first_pair);
+        const uint32_t index = blockIdx.x % section_block_count, pair = first_pair + index % pair_count;
+        const int tile = are_rows_queries ? params.tile_count - 1 - index / pair_count : index / pair_count;
+        head = pair % head_count;
+        queries = TokenRange::load(params.queries.sequence_offsets, pair / head_count);
+        keys = TokenRange::load(params.keys.sequence_offsets, pair / head_count);
+        mask = are_rows_queries ? BandMask{queries.count, keys.count, params.keys.reach, params.queries.reach}
+                                : BandMask{keys.count, queries.count, params.queries.reach, params.keys.reach};
+        rows = {tile * Tiles::kResidentRowCount, (tile + 1) * Tiles::kResidentRowCount};
+        warp_rows.begin = rows.begin + threadIdx.x / kWarpSize * Tiles::kWarpRowCount;
+        warp_rows.end = warp_rows.begin + Tiles::kWarpRowCount;
+    }
 
-// For `qkv` and its gradient. `head` counts the heads of `projection`.
+    __device__ bool is_empty() const { return rows.begin >= mask.row_count; }
+
+    // Returns the warp's rows of a resident tile.
+    template <typename T>
+    __device__ T* get_warp_rows(T* tile) const {
+        return tile + threadIdx.x / kWarpSize * Tiles::kWarpRowCount * Tiles::kRowStride;
+    }
+
+    // Returns the offset of the sequence in `log_sum_exp` and `row_dots`.
+    __device__ int64_t get_statistics_offset(const AttentionParams<typename Tiles::T>& params, int query_head) const {
+        return int64_t{query_head} * params.query_count + queries.first;
+    }
+};
+
+enum class Projection { kQuery, kKey, kValue, kOutput };
+
+// Returns one head of the task's sequence in `tensor`, which holds `projection` or its gradient.
 template <typename Tiles, typename T>
-__device__ HeadRows<T> get_qkv_rows(const AttentionParams<typename Tiles::T>& params, const BlockTask<Tiles>& task,
-                                    T* tensor, Projection projection, int head) {
-    if (projection != Projection::kQuery) head += params.head_count;
+__device__ HeadRows<T> get_head_rows(const AttentionParams<typename Tiles::T>& params, const BlockTask<Tiles>& task,
+                                     T* tensor, Projection projection, int head) {
+    const bool is_key_side = projection == Projection::kKey || projection == Projection::kValue;
+    const TokenRange tokens = is_key_side ? task.keys : task.queries;
+    int row_stride = is_key_side ? params.keys.row_stride : params.queries.row_stride;
+    if (projection == Projection::kOutput) row_stride = params.head_count * Tiles::kHeadDim;
     if (projection == Projection::kValue) head += params.kv_head_count;
-    return get_head_rows(task, tensor, params.head_count + 2 * params.kv_head_count, head);
+    return {tensor + int64_t{tokens.first} * row_stride + head * Tiles::kHeadDim, row_stride, tokens.count};
 }
 
 // Starts a copy of a packet, or of zeros, to shared memory. sm_75 has no asynchronous copies.
@@ -192,10 +231,10 @@ struct KeyValueStream {
     Span positions;
 
     __device__ KeyValueStream(const AttentionParams<T>& params, const BlockTask<Tiles>& task, T* stages)
-        : stages(stages), positions(task.mask.get_visible_keys(task.rows)) {
+        : stages(stages), positions(task.mask.get_visible_columns(task.rows)) {
         const int kv_head = task.head / (params.head_count / params.kv_head_count);
-        keys = get_qkv_rows(params, task, params.qkv, Projection::kKey, kv_head);
-        values = get_qkv_rows(params, task, params.qkv, Projection::kValue, kv_head);
+        keys = get_head_rows(params, task, params.keys.rows, Projection::kKey, kv_head);
+        values = get_head_rows(params, task, params.keys.rows, Projection::kValue, kv_head);
         start_step(0, positions.begin);
     }
 

@@ -61,19 +61,22 @@ fn add_encoder_cases(table: &mut CaseTable) {
             );
         }
     };
-    for head_dim in [32, 64, 96, 128] {
+    // The head, which alone has these variants, has a head_dim below 128.
+    for head_dim in [32, 64, 96] {
         add_variants(Check, create_shape(2, head_dim, &[131, 1, 64, 17], None), &[70, 1, 2, 9]);
     }
-    let wide_lengths = &[165, 1, 64, 30, 63, 61, 69];
+    // With 66 heads, enough rows for wide tiles, and on average long enough to fill one.
+    let wide_lengths = &[199, 1, 184, 130];
     let short_lengths: &Vec<_> = &(0..48).map(|index| 30 + index * 100 / 47).collect();
     let long_lengths: &Vec<_> = &(0..48).map(|index| 100 + index * 924 / 47).collect();
     add_variants(Benchmark, create_shape(12, 64, long_lengths, None), &[5; 48]);
     let mut shapes = vec![
         (Check, Shape { amplitude: HUGE_AMPLITUDE, ..create_shape(2, 64, &[128, 71], None) }),
         (Check, Shape { amplitude: HUGE_AMPLITUDE, ..create_shape(2, 64, &[199, 71], Some(20)) }),
-        (Check, create_shape(75, 64, wide_lengths, None)),
-        (Check, Shape { has_dropout: true, ..create_shape(75, 64, wide_lengths, None) }),
-        (Check, create_shape(75, 64, wide_lengths, Some(20))),
+        (Check, create_shape(2, 128, &[131, 1, 64, 17], None)),
+        (Check, create_shape(66, 64, wide_lengths, None)),
+        (Check, Shape { has_dropout: true, ..create_shape(66, 64, wide_lengths, None) }),
+        (Check, create_shape(66, 64, wide_lengths, Some(20))),
         (Benchmark, create_shape(12, 64, short_lengths, None)),
         (Benchmark, create_shape(12, 64, short_lengths, Some(64))),
         (Benchmark, create_shape(12, 64, long_lengths, Some(64))),

@@ -20,6 +20,7 @@ pub(super) fn add_cases(table: &mut CaseTable) {
         // Reaches the floor on the logarithm.
         (Check, "group45-floor", sample(45, 2.0), OPTION_COUNTS.to_vec(), 7.0),
         (Check, "group4099", sample(4099, 0.4), vec![2, 5, 11], 2.0),
+        (Check, "group262144", sample(262_144, 1.0), vec![3], 2.0),
         (Benchmark, "proper", Objective::Proper, [7, 5, 2].repeat(16), 2.0),
         (Benchmark, "group32", sample(32, 1.0), [7, 5, 2].repeat(16), 2.0),
     ];

@@ -50,15 +50,20 @@ fn no_kernel_spills_registers() {
 #[test]
 fn streaming_kernels_use_the_sectors_that_they_fetch() {
     // Cases with the row lengths of real models, and the prefixes of the kernels that must run in them.
-    let cases: [(&str, &[&str]); 11] = [
+    let cases: [(&str, &[&str]); 16] = [
         ("gather_rows/131x576", &["gather_rows"]),
         ("scatter_add_rows/131x576", &["scatter_add_rows"]),
         ("bias/131x576", &["add_bias", "sum_rows"]),
         ("rms_norm/131x768", &["apply_rms_norm", "backpropagate_rms_norm"]),
+        ("layer_norm_dropout/131x768", &["apply_layer_norm", "backpropagate_layer_norm"]),
         ("rope/dim96", &["apply_rope", "backpropagate_rope", "backpropagate_norm_rope"]),
         ("swiglu/37x2432", &["apply_swiglu", "backpropagate_swiglu"]),
+        ("geglu/37x2432", &["apply_geglu", "backpropagate_geglu"]),
+        ("activation/relu-37x3072", &["apply_relu", "backpropagate_relu"]),
+        ("activation/gelu-37x3072", &["apply_gelu", "backpropagate_gelu"]),
         ("moe/experts4-top1-131x768", &["dispatch_tokens", "combine_experts", "backpropagate_router"]),
         ("heads3-kv1", &["apply_attention", "backpropagate_queries", "backpropagate_keys_and_values"]),
+        ("encoder_attention/window64", &["apply_attention", "backpropagate_queries", "backpropagate_keys_and_values"]),
         ("divergence/2x151936", &["compute_jsd", "compute_kl"]),
         ("squared_norm/1000008", &["sum_squares"]),
         ("optimizer/", &["update_adamw", "update_sgd", "update_momentum_sgd"]),
@@ -73,6 +78,19 @@ fn streaming_kernels_use_the_sectors_that_they_fetch() {
                 let ratio = 32.0 * get_count("sector_count") / (get_count("bytes_read") + get_count("bytes_written"));
                 assert!(ratio <= 1.1, "{name} fetches {ratio:.3} times the sectors that it needs in {filter}");
             }
+        }
+    }
+}
+
+#[test]
+fn attention_skips_tiles_outside_the_window() {
+    // The same sequences, of up to 323 tokens: a radius of 400 hides nothing, and one of 64 hides 60% of the scores.
+    let [narrow, full] = ["window64-", "window400-"].map(|filter| run_verify(90, filter));
+    for name in ["apply_attention", "backpropagate_queries", "backpropagate_keys_and_values"] {
+        for key in ["mma_count", "bytes_read"] {
+            let [narrow, full] =
+                [&narrow, &full].map(|kernels| kernels[&format!("{name}_64_bf16")][key].as_f64().unwrap());
+            assert!(narrow < 0.7 * full, "{name} has a {key} of {narrow} with a window, and {full} without");
         }
     }
 }

@@ -2,27 +2,34 @@
 
 use anyhow::{Result, ensure};
 
+use super::dropout::DropoutParams;
 use super::launch::{Grid, define_params};
 use super::rows::{PACKET_BYTE_COUNT, WARP_SIZE};
 use super::{CudaBackend, get_suffix};
-use crate::backend::DType;
-use crate::backend::operations::{Attention, AttentionGradient};
+use crate::backend::operations::{Attention, AttentionGradient, AttentionMask, Sequences};
+use crate::backend::{DType, Tensor};
 
 /// The streamed rows of a section of blocks: about what half of an H100's L2 retains.
 const SECTION_BYTE_COUNT: usize = 16 << 20;
 /// Wide tiles need this many blocks for each multiprocessor, because blocks differ in length.
 const MIN_WIDE_BLOCK_COUNT: usize = 2;
+/// The reach of an unmasked side. Adding it to a position does not overflow.
+const MAX_REACH: usize = 1 << 30;
 
 define_params! {
-    struct AttentionParams: 88 {
+    struct SideParams: 32 { rows: u64, gradient: u64, sequence_offsets: u64, row_stride: i32, reach: i32 }
+}
+
+define_params! {
+    struct AttentionParams: 152 {
         output: u64,
         log_sum_exp: u64,
-        qkv: u64,
-        sequence_offsets: u64,
-        qkv_gradient: u64,
         row_dots: u64,
         output_gradient: u64,
-        token_count: i32,
+        queries: SideParams,
+        keys: SideParams,
+        dropout: DropoutParams,
+        query_count: i32,
         sequence_count: i32,
         head_count: i32,
         kv_head_count: i32,
@@ -40,6 +47,15 @@ enum Kernel {
     KeyValueGradient,
 }
 
+impl Kernel {
+    /// Returns the sequences and the number of heads of the side whose tiles have blocks, then of the streamed side.
+    fn get_sides<'a>(self, attention: &'a Attention) -> [(&'a Sequences, usize); 2] {
+        let queries = (attention.get_query_sequences(), attention.heads.head_count);
+        let keys = (attention.sequences, attention.heads.kv_head_count);
+        if self == Self::KeyValueGradient { [keys, queries] } else { [queries, keys] }
+    }
+}
+
 /// Mirrors `AttentionTiles`.
 struct Tiles {
     is_wide: bool,
@@ -49,11 +65,14 @@ struct Tiles {
 }
 
 impl Tiles {
-    fn new(kernel: Kernel, dtype: DType, head_dim: usize, is_wide: bool) -> Self {
+    fn new(kernel: Kernel, attention: &Attention, is_wide: bool) -> Self {
+        let (dtype, head_dim, has_dropout) =
+            (attention.qkv.dtype(), attention.heads.head_dim, attention.dropout.is_some());
         let (is_float, is_backward) = (dtype == DType::F32, kernel != Kernel::Forward);
         let warp_count = if is_float && head_dim > 64 { 2 } else { 4 };
         let resident_row_count = warp_count * if is_wide { 32 } else { 16 };
-        let is_short_of_registers = if is_backward { is_wide || head_dim > 64 } else { is_wide && head_dim > 96 };
+        let is_short_of_registers =
+            if is_backward { is_wide || has_dropout || head_dim > 64 } else { is_wide && head_dim > 96 };
         let step_row_count = match is_float {
             true if head_dim > 96 => 8,
             true => 16,
@@ -67,29 +86,59 @@ impl Tiles {
         Self { is_wide, thread_count: warp_count * WARP_SIZE, resident_row_count, shared_byte_count }
     }
 
-    /// `head_count` is the number of heads that have blocks of their own.
-    fn select(backend: &CudaBackend, kernel: Kernel, attention: &Attention, head_count: usize) -> Self {
-        let (dtype, head_dim) = (attention.qkv.dtype(), attention.heads.head_dim);
-        // Beyond these sizes the sums of a wide tile exceed the registers.
+    fn select(backend: &CudaBackend, kernel: Kernel, attention: &Attention) -> Self {
+        let [(sequences, head_count), _] = kernel.get_sides(attention);
+        // Beyond these sizes, or with dropout, the sums of a wide tile exceed the registers.
         let wide_head_dims = if kernel == Kernel::Forward { 64..=128 } else { 64..=64 };
-        let wide = Self::new(kernel, dtype, head_dim, true);
-        let block_count = head_count * attention.qkv.row_count() / wide.resident_row_count;
-        let is_wide = dtype == DType::Bf16
-            && wide_head_dims.contains(&head_dim)
+        let wide = Self::new(kernel, attention, true);
+        let block_count = head_count * sequences.token_count() / wide.resident_row_count;
+        // An encoder's sequences are often so short that most warps of a wide tile would be idle.
+        let is_filled = sequences.token_count() >= sequences.sequence_count() * wide.resident_row_count;
+        let is_wide = attention.qkv.dtype() == DType::Bf16
+            && wide_head_dims.contains(&attention.heads.head_dim)
+            && attention.dropout.is_none()
+            && (is_filled || attention.mask == AttentionMask::Causal)
             && wide.shared_byte_count <= backend.limits.max_shared_byte_count
             && block_count >= MIN_WIDE_BLOCK_COUNT * backend.limits.multiprocessor_count;
-        Self::new(kernel, dtype, head_dim, is_wide)
+        Self::new(kernel, attention, is_wide)
     }
 }
 
+impl SideParams {
+    fn new(rows: &Tensor, sequences: &Sequences, reach: usize) -> Result<Self> {
+        Ok(Self {
+            rows: rows.address(),
+            gradient: 0,
+            sequence_offsets: sequences.offsets.address(),
+            row_stride: rows.column_count().try_into()?,
+            reach: reach.min(MAX_REACH).try_into()?,
+        })
+    }
+}
+
+/// Returns the byte offset of the key heads in a row of `qkv` and of its gradient.
+fn get_key_offset(Attention { qkv, heads, queries, .. }: &Attention) -> u64 {
+    if queries.is_some() { 0 } else { (heads.query_size() * qkv.dtype().get_size()) as u64 }
+}
+
 impl AttentionParams {
-    fn new(&Attention { output, log_sum_exp, qkv, heads, sequences, .. }: &Attention) -> Result<Self> {
+    fn new(attention: &Attention) -> Result<Self> {
+        let &Attention { output, log_sum_exp, qkv, queries, heads, sequences, mask, dropout } = attention;
+        let (query_reach, key_reach) = match mask {
+            AttentionMask::Causal => (0, MAX_REACH),
+            AttentionMask::Bidirectional => (MAX_REACH, MAX_REACH),
+            AttentionMask::Window { radius } => (radius, radius),
+        };
+        let query_rows = queries.map_or(qkv, |queries| queries.rows);
+        let mut keys = SideParams::new(qkv, sequences, key_reach)?;
+        keys.rows += get_key_offset(attention);
         Ok(Self {
             output: output.address(),
             log_sum_exp: log_sum_exp.address(),
-            qkv: qkv.address(),
-            sequence_offsets: sequences.offsets.address(),
-            token_count: sequences.token_count().try_into()?,
+            queries: SideParams::new(query_rows, attention.get_query_sequences(), query_reach)?,
+            keys,
+            dropout: DropoutParams::new(dropout),
+            query_count: output.row_count().try_into()?,
             sequence_count: sequences.sequence_count().try_into()?,
             head_count: heads.head_count.try_into()?,
             kv_head_count: heads.kv_head_count.try_into()?,
@@ -104,35 +153,43 @@ pub fn apply(backend: &CudaBackend, attention: &Attention) -> Result<()> {
 }
 
 pub fn backpropagate(backend: &CudaBackend, arguments: &AttentionGradient) -> Result<()> {
-    let params = AttentionParams {
-        qkv_gradient: arguments.qkv_gradient.address(),
+    let mut params = AttentionParams {
         row_dots: arguments.row_dots.address(),
         output_gradient: arguments.output_gradient.address(),
         ..AttentionParams::new(&arguments.forward)?
     };
+    params.queries.gradient = arguments.query_gradient.unwrap_or(arguments.qkv_gradient).address();
+    params.keys.gradient = arguments.qkv_gradient.address() + get_key_offset(&arguments.forward);
     launch_kernel(backend, Kernel::QueryGradient, &arguments.forward, params)?;
     launch_kernel(backend, Kernel::KeyValueGradient, &arguments.forward, params)
 }
 
 fn launch_kernel(backend: &CudaBackend, kernel: Kernel, attention: &Attention, params: AttentionParams) -> Result<()> {
-    let &Attention { qkv, heads, sequences, .. } = attention;
+    let &Attention { qkv, heads, dropout, .. } = attention;
     let head_dim = heads.head_dim;
     ensure!([32, 64, 96, 128].contains(&head_dim), "no attention kernel has head_dim {head_dim}");
-    let (module, name, head_count) = match kernel {
-        Kernel::Forward => ("attention", "apply_attention", heads.head_count),
-        Kernel::QueryGradient => ("attention_gradient", "backpropagate_queries", heads.head_count),
-        Kernel::KeyValueGradient => ("attention_gradient", "backpropagate_keys_and_values", heads.kv_head_count),
+    ensure!(dropout.is_none() || head_dim < 128, "no attention kernel with dropout has head_dim {head_dim}");
+    let (module, name) = match kernel {
+        Kernel::Forward => ("attention", "apply_attention"),
+        Kernel::QueryGradient => ("attention_gradient", "backpropagate_queries"),
+        Kernel::KeyValueGradient => ("attention_gradient", "backpropagate_keys_and_values"),
     };
-    let tiles = Tiles::select(backend, kernel, attention, head_count);
+    let [(sequences, head_count), (streamed_sequences, streamed_head_count)] = kernel.get_sides(attention);
+    let tiles = Tiles::select(backend, kernel, attention);
     let pair_count = sequences.sequence_count() * head_count;
     let tile_count = sequences.get_max_length().div_ceil(tiles.resident_row_count);
     // Blocks of queries stream keys and values, and blocks of keys stream queries and their gradients.
-    let streamed_head_count = heads.head_count + heads.kv_head_count - head_count;
-    let streamed_byte_count = 2 * streamed_head_count * head_dim * qkv.dtype().get_size() * qkv.row_count();
+    let streamed_byte_count =
+        2 * streamed_head_count * head_dim * qkv.dtype().get_size() * streamed_sequences.token_count();
     let section_size = pair_count.div_ceil(streamed_byte_count.div_ceil(SECTION_BYTE_COUNT));
     let params =
         AttentionParams { tile_count: tile_count.try_into()?, section_size: section_size.try_into()?, ..params };
-    let name = format!("{name}_{}{head_dim}_{}", if tiles.is_wide { "wide_" } else { "" }, get_suffix(qkv));
+    let variant = match dropout {
+        Some(_) => "dropout_",
+        None if tiles.is_wide => "wide_",
+        None => "",
+    };
+    let name = format!("{name}_{variant}{head_dim}_{}", get_suffix(qkv));
     let grid = Grid::new([pair_count * tile_count, 1, 1], tiles.thread_count);
     backend.launcher.launch(module, &name, grid.with_shared_bytes(tiles.shared_byte_count), &params)
 }

@@ -1,12 +1,13 @@
-//! RMSNorm with the residual connection, and its gradient.
+//! RMSNorm and LayerNorm with the residual connection, and their gradients.
 
 use anyhow::{Result, ensure};
 
+use super::dropout::DropoutParams;
 use super::launch::{Grid, define_params};
-use super::rows::{WARP_SIZE, accumulate_partial_sums, count_row_packets, get_partial_sums};
+use super::rows::{WARP_SIZE, accumulate_bias_gradient, accumulate_partial_sums, count_row_packets, get_partial_sums};
 use super::{CudaBackend, get_optional_address, get_suffix};
 use crate::backend::Tensor;
-use crate::backend::operations::{Norm, NormGradient};
+use crate::backend::operations::{BiasGradient, Norm, NormGradient, NormKind};
 
 /// Mirrors `NormTiles`.
 struct NormTiles;
@@ -20,12 +21,14 @@ impl NormTiles {
 }
 
 define_params! {
-    struct NormParams: 56 {
+    struct NormParams: 88 {
         output: u64,
         sum: u64,
         branch: u64,
         residual: u64,
         weight: u64,
+        bias: u64,
+        dropout: DropoutParams,
         row_count: i32,
         hidden_size: i32,
         row_thread_count: i32,
@@ -34,12 +37,13 @@ define_params! {
 }
 
 define_params! {
-    struct NormGradientParams: 56 {
+    struct NormGradientParams: 80 {
         residual_gradient: u64,
         gradient: u64,
         partial_sums: u64,
         input: u64,
         weight: u64,
+        dropout: DropoutParams,
         row_count: i32,
         hidden_size: i32,
         row_thread_count: i32,
@@ -63,8 +67,16 @@ fn get_block_shape(input: &Tensor, thread_count: usize) -> Result<(usize, usize)
     Ok((row_thread_count, (thread_count / row_thread_count).max(1)))
 }
 
+fn format_kernel_name(pass: &str, kind: NormKind, weight: &Tensor) -> String {
+    let norm = match kind {
+        NormKind::Rms => "rms_norm",
+        NormKind::Layer => "layer_norm",
+    };
+    format!("{pass}_{norm}_{}", get_suffix(weight))
+}
+
 pub fn apply(backend: &CudaBackend, arguments: &Norm) -> Result<()> {
-    let &Norm { output, sum_and_branch, residual, weight, epsilon, .. } = arguments;
+    let &Norm { output, sum_and_branch, dropout, residual, weight, bias, kind, epsilon } = arguments;
     let (row_thread_count, block_row_count) = get_block_shape(residual, NormTiles::FORWARD_THREAD_COUNT)?;
     let (sum, branch) = sum_and_branch.unzip();
     let params = NormParams {
@@ -73,17 +85,33 @@ pub fn apply(backend: &CudaBackend, arguments: &Norm) -> Result<()> {
         branch: get_optional_address(branch),
         residual: residual.address(),
         weight: weight.address(),
+        bias: get_optional_address(bias),
+        dropout: DropoutParams::new(dropout),
         row_count: output.row_count().try_into()?,
         hidden_size: output.column_count().try_into()?,
         row_thread_count: row_thread_count.try_into()?,
         epsilon,
     };
     let grid = Grid::new([output.row_count().div_ceil(block_row_count), 1, 1], block_row_count * row_thread_count);
-    backend.launcher.launch("norm", &format!("apply_rms_norm_{}", get_suffix(weight)), grid, &params)
+    backend.launcher.launch("norm", &format_kernel_name("apply", kind, weight), grid, &params)
 }
 
 pub fn backpropagate(backend: &CudaBackend, arguments: &NormGradient) -> Result<()> {
-    let &NormGradient { residual_gradient, gradient, weight_gradient, input, weight, epsilon, .. } = arguments;
+    let &NormGradient {
+        residual_gradient,
+        gradient,
+        weight_gradient,
+        bias_gradient,
+        dropout,
+        input,
+        weight,
+        kind,
+        epsilon,
+    } = arguments;
+    // Few norms have a bias, and its sums would double the shared memory of the kernel below.
+    if let Some(bias_gradient) = bias_gradient {
+        accumulate_bias_gradient(backend, &BiasGradient { bias_gradient, output_gradient: gradient })?;
+    }
     let (row_thread_count, block_row_count) = get_block_shape(input, NormTiles::BACKWARD_THREAD_COUNT)?;
     let thread_count = block_row_count * row_thread_count;
     // The registers of a multiprocessor hold `MAX_THREAD_COUNT` threads of this kernel.
@@ -95,6 +123,7 @@ pub fn backpropagate(backend: &CudaBackend, arguments: &NormGradient) -> Result<
         partial_sums: get_partial_sums(backend, weight_gradient, block_count)?,
         input: input.address(),
         weight: weight.address(),
+        dropout: DropoutParams::new(dropout),
         row_count: input.row_count().try_into()?,
         hidden_size: input.column_count().try_into()?,
         row_thread_count: row_thread_count.try_into()?,
@@ -102,6 +131,6 @@ pub fn backpropagate(backend: &CudaBackend, arguments: &NormGradient) -> Result<
     };
     let grid = Grid::new([block_count, 1, 1], thread_count);
     let grid = grid.with_shared_bytes(block_row_count * weight_gradient.byte_count());
-    backend.launcher.launch("norm", &format!("backpropagate_rms_norm_{}", get_suffix(weight)), grid, &params)?;
+    backend.launcher.launch("norm", &format_kernel_name("backpropagate", kind, weight), grid, &params)?;
     accumulate_partial_sums(backend, weight_gradient, block_count)
 }

@@ -1,9 +1,9 @@
 //! Maps each operation to its launcher.
 
-use anyhow::{Result, bail, ensure};
+use anyhow::Result;
 use cudarc::driver::result;
 
-use super::{CudaBackend, activation, attention, grouped_gemm, jsd, moe, norm, optimizer, rope, rows};
+use super::{CudaBackend, activation, attention, decision, grouped_gemm, jsd, moe, norm, optimizer, rope, rows};
 use crate::backend::Operations;
 use crate::backend::decode::{DecodeTokens, StoreKv};
 use crate::backend::operations::*;
@@ -35,12 +35,10 @@ impl Operations for CudaBackend {
     }
 
     fn apply_norm(&self, arguments: &Norm) -> Result<()> {
-        ensure!(arguments.kind == NormKind::Rms, "no LayerNorm kernel");
         norm::apply(self, arguments)
     }
 
     fn backpropagate_norm(&self, arguments: &NormGradient) -> Result<()> {
-        ensure!(arguments.kind == NormKind::Rms, "no LayerNorm kernel");
         norm::backpropagate(self, arguments)
     }
 
@@ -53,35 +51,31 @@ impl Operations for CudaBackend {
     }
 
     fn apply_attention(&self, arguments: &Attention) -> Result<()> {
-        ensure!(arguments.mask == AttentionMask::Causal, "no kernel for this mask");
         attention::apply(self, arguments)
     }
 
     fn backpropagate_attention(&self, arguments: &AttentionGradient) -> Result<()> {
-        ensure!(arguments.forward.mask == AttentionMask::Causal, "no kernel for this mask");
         attention::backpropagate(self, arguments)
     }
 
     fn apply_gate(&self, arguments: &GatedActivation) -> Result<()> {
-        ensure!(arguments.kind == GateKind::Silu, "no GeGLU kernel");
-        activation::apply(self, arguments)
+        activation::apply_gate(self, arguments)
     }
 
     fn backpropagate_gate(&self, arguments: &GatedActivationGradient) -> Result<()> {
-        ensure!(arguments.kind == GateKind::Silu, "no GeGLU kernel");
+        activation::backpropagate_gate(self, arguments)
+    }
+
+    fn apply_activation(&self, arguments: &Activation) -> Result<()> {
+        activation::apply(self, arguments)
+    }
+
+    fn backpropagate_activation(&self, arguments: &ActivationGradient) -> Result<()> {
         activation::backpropagate(self, arguments)
     }
 
-    fn apply_activation(&self, _: &Activation) -> Result<()> {
-        bail!("no kernel")
-    }
-
-    fn backpropagate_activation(&self, _: &ActivationGradient) -> Result<()> {
-        bail!("no kernel")
-    }
-
-    fn compute_decision_loss(&self, _: &DecisionLoss) -> Result<()> {
-        bail!("no kernel")
+    fn compute_decision_loss(&self, arguments: &DecisionLoss) -> Result<()> {
+        decision::compute_loss(self, arguments)
     }
 
     fn route_tokens(&self, arguments: &RouteTokens) -> Result<()> {
