@@ -18,8 +18,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 REPOSITORY = Path(__file__).resolve().parent.parent
-WORKLOADS = ["opd", "opd-wide", "opd-smol", "opd-qwen"]
+WORKLOADS = ["opd", "rlcd", "rlcd-long", "opd-wide", "opd-smol", "opd-qwen"]
 REHEARSAL_SIZES = "--layers 1 --vocab-size 100 --batch-size 2 --prompt-length 5 --completion-length 2 --steps 1"
+REHEARSED_WORKLOADS = ["opd", "rlcd"]
 
 
 @dataclass(frozen=True)
@@ -50,12 +51,16 @@ def create_parts(binary: str, is_rehearsal: bool, skips_peers: bool) -> list[Par
     if not all(importlib.util.find_spec(name) for name in ("torch", "transformers")):
         peer_problem = f"{sys.executable} lacks torch or transformers"
     peer = [sys.executable, str(REPOSITORY / "benches/peers/compare.py"), binary]
+    size_problems = {name: None if name in REHEARSED_WORKLOADS else needs_gpu for name in WORKLOADS}
     return [
         Part("doctor", [binary, "doctor"], 30, writes_json=False),
         Part("verify", verify, 90),
         Part("bench opd", [*bench, "opd", "--profile"], 40),
         Part("bench opd --no-graphs", [*bench, "opd", "--no-graphs"], 40),
-        *(Part(f"bench {name}", [*bench, name, "--profile"], 60, skip_reason=needs_gpu) for name in WORKLOADS[1:]),
+        *(
+            Part(f"bench {name}", [*bench, name, "--profile"], 60, skip_reason=size_problems[name])
+            for name in WORKLOADS[1:]
+        ),
         Part("bench kernels", [*bench, "kernels"], 60, skip_reason=needs_gpu),
         Part("verify --large", [binary, "verify", "--large"], 30, skip_reason=needs_gpu),
         *(
@@ -63,7 +68,7 @@ def create_parts(binary: str, is_rehearsal: bool, skips_peers: bool) -> list[Par
                 f"eager {name}",
                 [*peer, name, "--device", "cuda", *sizes],
                 120,
-                skip_reason=peer_problem or (None if name == "opd" else needs_gpu),
+                skip_reason=peer_problem or size_problems[name],
             )
             for name in WORKLOADS
         ),
@@ -123,8 +128,9 @@ def summarize_outcome(outcome: Outcome) -> str:
         return f"{report['eager']['step_seconds'] * 1e3:.1f} ms a step: retort is {report['ratio']:.1f}x as fast"
     if report.get("workloads"):
         workload = report["workloads"][0]
-        step, token = workload["step_seconds"] * 1e3, workload["decode_microseconds_per_token"]
-        return f"{step:.1f} ms a step, {token:.1f} us a decoded token"
+        step, token = workload["step_seconds"] * 1e3, workload.get("decode_microseconds_per_token")
+        rate = f"{token:.1f} us a decoded token" if token else f"{workload['teraflops_per_second']:.0f} TFLOP/s"
+        return f"{step:.1f} ms a step, {rate}"
     return next((f"{len(report[key])} {key}" for key in ("cases", "kernels") if key in report), "")
 
 

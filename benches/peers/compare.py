@@ -12,8 +12,10 @@ import sys
 import tempfile
 from pathlib import Path
 
+import eager_opd
+import eager_rlcd
 import torch
-from eager_opd import JsonObject, measure_workload
+from measurement import JsonObject
 
 # An eager step takes seconds even on a GPU.
 MAX_PEER_STEP_COUNT = 3
@@ -32,6 +34,8 @@ def run_retort(binary: str, workload_name: str, flags: list[str]) -> JsonObject:
 def print_comparison(ours: JsonObject, eager: JsonObject) -> None:
     print(f"\n{'':10}{'retort':>14}{'eager PyTorch':>16}{'ratio':>9}")
     for phase in ("step", "rollout", "training"):
+        if f"{phase}_seconds" not in ours:
+            continue
         our_seconds, eager_seconds = ours[f"{phase}_seconds"], eager[f"{phase}_seconds"]
         print(
             f"{phase:10}{1e3 * our_seconds:11.2f} ms{1e3 * eager_seconds:13.2f} ms{eager_seconds / our_seconds:8.2f}x"
@@ -41,7 +45,8 @@ def print_comparison(ours: JsonObject, eager: JsonObject) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("binary", help="the retort executable")
-    parser.add_argument("workload", help="opd, opd-wide, opd-smol or opd-qwen")
+    parser.add_argument("workload", help="opd, opd-wide, opd-smol, opd-qwen, rlcd or rlcd-long")
+    parser.add_argument("--recompute", action="store_true", help="gradient checkpointing in the rlcd peer")
     parser.add_argument("--json", type=Path, metavar="FILE", help="writes both reports and the ratio to this file")
     arguments, flags = parser.parse_known_args()
     if arguments.workload == "kernels":
@@ -57,7 +62,11 @@ def main() -> None:
     torch.set_num_threads(report["thread_count"])
     step_count = min(len(ours["steps"]) - ours["warmup_step_count"], MAX_PEER_STEP_COUNT)
     dtype = getattr(torch, report["dtype"])
-    eager = measure_workload(ours["workload"], device, dtype, min(ours["warmup_step_count"], 1), step_count)
+    step_counts = (min(ours["warmup_step_count"], 1), step_count)
+    if arguments.workload.startswith("rlcd"):
+        eager = eager_rlcd.measure_workload(ours["workload"], device, dtype, step_counts, arguments.recompute)
+    else:
+        eager = eager_opd.measure_workload(ours["workload"], device, dtype, step_counts)
 
     ratio = None if report["is_emulated"] else eager["step_seconds"] / ours["step_seconds"]
     if ratio is None:

@@ -7,19 +7,12 @@ directory that holds `workload.json`, `token_ids.json`, `student/` and `teacher/
 import argparse
 import json
 import math
-import statistics
-import time
 from pathlib import Path
-from typing import Any
 
 import torch
-import transformers
+from measurement import JsonObject, create_report, read_clock, update_weights
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM
-
-JsonObject = dict[str, Any]
-
-MAX_GRADIENT_NORM = 1.0
 
 
 def compute_kl(source_log: Tensor, target_log: Tensor) -> Tensor:
@@ -71,11 +64,7 @@ class Trainer:
             with torch.no_grad():
                 teacher_logits = self.teacher(token_ids, **options).logits[:, :-1]
         metrics = compute_metrics(student_logits, teacher_logits, self.workload["beta"])
-        metrics["loss"].backward()
-        metrics["gradient_norm"] = nn.utils.clip_grad_norm_(self.student.parameters(), MAX_GRADIENT_NORM)
-        self.optimizer.step()
-        self.optimizer.zero_grad()
-        return {name: value.item() for name, value in metrics.items()}
+        return update_weights(self.student, self.optimizer, metrics)
 
 
 def create_random_model(config: JsonObject, device: torch.device, dtype: torch.dtype) -> nn.Module:
@@ -84,38 +73,24 @@ def create_random_model(config: JsonObject, device: torch.device, dtype: torch.d
         return AutoModelForCausalLM.from_config(AutoConfig.for_model(**config, eos_token_id=None), dtype=dtype)
 
 
-def read_clock(device: torch.device) -> float:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
-    return time.perf_counter()
-
-
 def measure_workload(
-    workload: JsonObject, device: torch.device, dtype: torch.dtype, warmup_step_count: int, step_count: int
+    workload: JsonObject, device: torch.device, dtype: torch.dtype, step_counts: tuple[int, int]
 ) -> JsonObject:
-    """Returns the median times after the warm-up, under the keys of retort's report."""
+    """`step_counts` has the warm-up steps and the timed ones."""
     torch.manual_seed(0)
     student = create_random_model(workload["student"], device, torch.float32)
     trainer = Trainer(workload, student, create_random_model(workload["teacher"], device, dtype), dtype)
     prompts = torch.randint(workload["student"]["vocab_size"], (workload["batch_size"], workload["prompt_length"]))
     steps = []
-    for _ in range(warmup_step_count + step_count):
+    for _ in range(sum(step_counts)):
         start = read_clock(device)
         token_ids = trainer.generate_sequences(prompts.to(device))
         rollout_end = read_clock(device)
         metrics = trainer.train_on_sequences(token_ids)
-        steps.append({"seconds": read_clock(device) - start, "rollout_seconds": rollout_end - start, **metrics})
-    timed_steps = steps[warmup_step_count:]
-    return {
-        "torch_version": torch.__version__,
-        "transformers_version": transformers.__version__,
-        "step_seconds": statistics.median(step["seconds"] for step in timed_steps),
-        "rollout_seconds": statistics.median(step["rollout_seconds"] for step in timed_steps),
-        "training_seconds": statistics.median(step["seconds"] - step["rollout_seconds"] for step in timed_steps),
-        "peak_bytes": torch.cuda.max_memory_reserved(device) if device.type == "cuda" else None,
-        "warmup_step_count": warmup_step_count,
-        "steps": steps,
-    }
+        end = read_clock(device)
+        phases = {"rollout_seconds": rollout_end - start, "training_seconds": end - rollout_end}
+        steps.append({"seconds": end - start, **phases, **metrics})
+    return create_report(steps, step_counts[0], device)
 
 
 def replay_steps(directory: Path) -> list[dict[str, float]]:

@@ -1,7 +1,9 @@
 //! Timings of whole training steps and of single kernels, on random weights at real shapes.
 
 pub mod kernels;
+pub mod measurement;
 pub mod opd;
+pub mod rlcd;
 pub mod workloads;
 
 use crate::backend::Device;

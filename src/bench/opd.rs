@@ -3,41 +3,21 @@
 use std::time::Instant;
 
 use anyhow::{Context, Result};
-use rayon::prelude::*;
 use serde::Serialize;
 
+use super::measurement::{
+    MemoryMeter, OperationReport, Role, RunSettings, check_step, compute_median, generate_parameter, sort_profile,
+};
 use super::workloads::OpdWorkload;
 use crate::backend::Device;
-use crate::backend::cpu::read_peak_resident_byte_count;
 use crate::jobs::opd::distiller::Distiller;
 use crate::jobs::opd::step::{MicroBatch, StepShape, Stepper};
 use crate::model::config_file::parse_config;
 use crate::model::decoder::{Decoder, TrainableDecoder};
-use crate::model::layout::Parameter;
 use crate::random::{Purpose, RandomKey};
 use crate::rollout::{Request, Rollout, RolloutSettings, Sampling};
 use crate::train::finish_step;
 use crate::train::optimizer::{Optimizer, OptimizerSettings};
-
-/// Uniform weights of this amplitude have transformers' initial standard deviation of 0.02.
-const WEIGHT_AMPLITUDE: f32 = 0.0346;
-const WEIGHT_CHUNK_SIZE: usize = 1 << 16;
-
-#[derive(Clone, Copy, Debug)]
-pub struct RunSettings {
-    pub warmup_step_count: usize,
-    /// At least 1.
-    pub step_count: usize,
-    /// Adds a step that waits for the device after each operation.
-    pub is_profiled: bool,
-    pub seed: u64,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub enum Role {
-    Student,
-    Teacher,
-}
 
 #[derive(Debug, Serialize)]
 pub struct StepReport {
@@ -66,7 +46,7 @@ pub struct OpdReport {
     /// Of the weights and the mean live cache.
     pub decode_bytes_per_second: f64,
     pub decode_bandwidth_share: Option<f64>,
-    /// On a GPU, the memory that the workload took; on the CPU, the process's peak resident set.
+    /// As `MemoryMeter::read_peak`.
     pub peak_bytes: Option<usize>,
     pub warmup_step_count: usize,
     /// Warm-up included.
@@ -75,32 +55,10 @@ pub struct OpdReport {
     pub profile: Vec<OperationReport>,
 }
 
-#[derive(Debug, Serialize)]
-pub struct OperationReport {
-    pub operation: &'static str,
-    pub call_count: usize,
-    pub seconds: f64,
-}
-
-/// Returns random weights, or ones for a norm.
-pub fn generate_parameter(seed: u64, role: Role, parameter: &Parameter) -> Vec<f32> {
-    let mut values = vec![1.0; parameter.range.len()];
-    if !parameter.name.ends_with("norm.weight") {
-        values.par_chunks_mut(WEIGHT_CHUNK_SIZE).enumerate().for_each(|(index, chunk)| {
-            let offset = (parameter.range.start + index * WEIGHT_CHUNK_SIZE) as u64;
-            let key = RandomKey::derive(seed, Purpose::Synthetic, role as u32, offset as u32, (offset >> 32) as u32);
-            chunk.copy_from_slice(&key.generate_values(chunk.len(), WEIGHT_AMPLITUDE));
-        });
-    }
-    values
-}
-
 pub fn measure_workload(device: &Device, workload: &OpdWorkload, settings: RunSettings) -> Result<OpdReport> {
     let &OpdWorkload { batch_size, prompt_length, completion_length, beta, learning_rate, .. } = workload;
     let RunSettings { warmup_step_count, step_count, is_profiled, seed } = settings;
-    // The previous workload's scratch would count as this one's.
-    device.reserve_scratch(0, "")?;
-    let initial_free_byte_count = device.backend().get_free_byte_count()?;
+    let meter = MemoryMeter::start(device)?;
 
     let length = prompt_length + completion_length;
     let student = &TrainableDecoder::load(device, &parse_config(&workload.student)?, length, |parameter| {
@@ -147,11 +105,7 @@ pub fn measure_workload(device: &Device, workload: &OpdWorkload, settings: RunSe
         let seconds = start.elapsed().as_secs_f64();
         let rollout_seconds =
             metrics.job_metrics["rollout_seconds"].as_f64().context("rollout_seconds is not a number")?;
-        anyhow::ensure!(
-            metrics.loss.is_finite() && gradient_norm.is_finite(),
-            "step {step} has loss {} and gradient norm {gradient_norm}",
-            metrics.loss
-        );
+        check_step(step, metrics.loss, gradient_norm)?;
         Ok(StepReport { seconds, rollout_seconds, loss: metrics.loss, gradient_norm, token_ids })
     };
     let steps = (1..=warmup_step_count + step_count).map(run_step).collect::<Result<Vec<_>>>()?;
@@ -167,17 +121,6 @@ pub fn measure_workload(device: &Device, workload: &OpdWorkload, settings: RunSe
     let token_seconds = profile["decode_tokens"].seconds / completion_length as f64;
     let decode_bytes_per_second = count_decode_bytes(&student.decoder, workload) as f64 / token_seconds;
     let info = device.backend().get_info();
-    let peak_bytes = match info.is_gpu {
-        true => initial_free_byte_count
-            .zip(device.backend().get_free_byte_count()?)
-            .map(|(initial, last)| initial.saturating_sub(last)),
-        false => read_peak_resident_byte_count(),
-    };
-    let operations = profile.into_iter().filter(|_| is_profiled);
-    let mut profile: Vec<_> = operations
-        .map(|(operation, time)| OperationReport { operation, call_count: time.call_count, seconds: time.seconds })
-        .collect();
-    profile.sort_by(|first, second| second.seconds.total_cmp(&first.seconds));
     Ok(OpdReport {
         workload: workload.clone(),
         step_seconds,
@@ -187,10 +130,10 @@ pub fn measure_workload(device: &Device, workload: &OpdWorkload, settings: RunSe
         decode_microseconds_per_token: token_seconds * 1e6,
         decode_bytes_per_second,
         decode_bandwidth_share: info.memory_bandwidth.map(|bandwidth| decode_bytes_per_second / bandwidth),
-        peak_bytes,
+        peak_bytes: meter.read_peak()?,
         warmup_step_count,
         steps,
-        profile,
+        profile: if is_profiled { sort_profile(profile) } else { Vec::new() },
     })
 }
 
@@ -200,9 +143,4 @@ fn count_decode_bytes(student: &Decoder, workload: &OpdWorkload) -> usize {
     let position_size = config.layer_count * 2 * config.heads.kv_head_count * config.heads.head_dim;
     (student.layout.element_count + workload.batch_size * position_count * position_size)
         * student.operands.dtype().get_size()
-}
-
-fn compute_median(mut values: Vec<f64>) -> f64 {
-    values.sort_by(f64::total_cmp);
-    values[(values.len() - 1) / 2].midpoint(values[values.len() / 2])
 }

@@ -4,8 +4,11 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use crate::formats::json::JsonObject;
+use crate::model::encoder::config::{EncoderConfig, QUESTION_TYPE_COUNT};
+use crate::random::RandomKey;
 
 pub const OPD_WORKLOAD_NAMES: [&str; 4] = ["opd", "opd-wide", "opd-smol", "opd-qwen"];
+pub const RLCD_WORKLOAD_NAMES: [&str; 2] = ["rlcd", "rlcd-long"];
 
 #[derive(Clone, Debug, Serialize)]
 pub struct OpdWorkload {
@@ -106,5 +109,77 @@ impl OpdWorkload {
         for config in [&mut self.student, &mut self.teacher] {
             config.insert(key.to_owned(), size.into());
         }
+    }
+}
+
+/// For each question type.
+const OPTION_COUNTS: [usize; QUESTION_TYPE_COUNT] = [4, 5, 2];
+
+/// Every step has these items, with new random tokens.
+#[derive(Clone, Debug, Serialize)]
+pub struct RlcdWorkload {
+    pub name: String,
+    pub model: EncoderConfig,
+    pub items: Vec<WorkloadItem>,
+    pub dropout: f32,
+    pub learning_rate: f64,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct WorkloadItem {
+    pub length: usize,
+    pub marker_positions: Vec<u32>,
+    pub question_type: usize,
+    pub target: Vec<f32>,
+}
+
+impl RlcdWorkload {
+    /// Returns `None` unless `name` is in `RLCD_WORKLOAD_NAMES`. Each size that is given replaces the workload's.
+    pub fn find(
+        name: &str,
+        layer_count: Option<usize>,
+        vocab_size: Option<usize>,
+        record_count: Option<usize>,
+    ) -> Option<Self> {
+        // ModernBERT-base and mmBERT-base.
+        let (default_vocab_size, local_rope_theta, min_length, max_length) = match name {
+            "rlcd" => (50368, 1e4, 30, 130),
+            "rlcd-long" => (256_000, 1.6e5, 100, 1024),
+            _ => return None,
+        };
+        let (layer_count, item_count) = (layer_count.unwrap_or(22), QUESTION_TYPE_COUNT * record_count.unwrap_or(16));
+        let model = EncoderConfig {
+            vocab_size: vocab_size.unwrap_or(default_vocab_size),
+            hidden_size: 768,
+            layer_count,
+            head_count: 12,
+            intermediate_size: 1152,
+            norm_epsilon: 1e-5,
+            pad_token_id: Some(0),
+            is_layer_global: (0..layer_count).map(|index| index % 3 == 0).collect(),
+            window_radius: 64,
+            global_rope_theta: 1.6e5,
+            local_rope_theta,
+            head_layer_count: 2,
+            action_count: 2,
+        };
+        let mut lengths: Vec<_> =
+            (0..item_count).map(|index| min_length + index * (max_length - min_length) / (item_count - 1)).collect();
+        RandomKey::default().shuffle(&mut lengths);
+        let items = lengths.into_iter().enumerate().map(|(index, length)| {
+            let (record, question_type) = (index / QUESTION_TYPE_COUNT, index % QUESTION_TYPE_COUNT);
+            let options = 0..OPTION_COUNTS[question_type];
+            WorkloadItem {
+                length,
+                marker_positions: options.clone().map(|option| 8 + 3 * option as u32).collect(),
+                question_type,
+                target: options.clone().map(|option| f32::from(option == record % options.end)).collect(),
+            }
+        });
+        Some(Self { name: name.to_owned(), model, items: items.collect(), dropout: 0.1, learning_rate: 1e-5 })
+    }
+
+    pub fn count_tokens(&self) -> usize {
+        self.items.iter().map(|item| item.length).sum()
     }
 }

@@ -8,16 +8,18 @@ use clap::builder::PossibleValuesParser;
 use serde_json::json;
 
 use super::arguments::{ComputeArguments, parse_count};
-use crate::bench::is_emulated;
 use crate::bench::kernels::{KernelReport, measure_kernels};
-use crate::bench::opd::{OpdReport, OperationReport, RunSettings, measure_workload};
-use crate::bench::workloads::{OPD_WORKLOAD_NAMES, OpdWorkload};
+use crate::bench::measurement::{OperationReport, RunSettings};
+use crate::bench::opd::OpdReport;
+use crate::bench::rlcd::RlcdReport;
+use crate::bench::workloads::{OPD_WORKLOAD_NAMES, OpdWorkload, RLCD_WORKLOAD_NAMES, RlcdWorkload};
+use crate::bench::{is_emulated, opd, rlcd};
 use crate::formats::atomic::write_file;
 
 #[derive(Args)]
 pub struct BenchArguments {
     /// What to time, on random weights
-    #[arg(value_name = "WORKLOAD", default_value = "opd", value_parser = PossibleValuesParser::new(OPD_WORKLOAD_NAMES.into_iter().chain(["kernels"])))]
+    #[arg(value_name = "WORKLOAD", default_value = "opd", value_parser = PossibleValuesParser::new(OPD_WORKLOAD_NAMES.into_iter().chain(RLCD_WORKLOAD_NAMES).chain(["kernels"])))]
     workloads: Vec<String>,
     /// Writes the results to this file, after each workload
     #[arg(long, value_name = "FILE")]
@@ -43,24 +45,28 @@ pub struct BenchArguments {
 #[derive(Args)]
 #[command(next_help_heading = "Sizes that replace the workload's")]
 struct SizeOverrides {
-    /// Layers of both models
+    /// Layers of each model
     #[arg(long, value_name = "N", value_parser = parse_count)]
     layers: Option<usize>,
-    /// The vocabulary size of both models
+    /// The vocabulary size of each model
     #[arg(long, value_name = "N", value_parser = parse_count)]
     vocab_size: Option<usize>,
-    /// Sequences in a step
+    /// Sequences in a step; for rlcd, records of three questions
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
     batch_size: Option<u16>,
-    /// Tokens in each prompt
+    /// Tokens in each prompt of opd
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
     prompt_length: Option<u16>,
-    /// Tokens sampled for each prompt
+    /// Tokens sampled for each prompt of opd
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
     completion_length: Option<u16>,
 }
 
 impl SizeOverrides {
+    fn find_rlcd_workload(&self, name: &str) -> Option<RlcdWorkload> {
+        RlcdWorkload::find(name, self.layers, self.vocab_size, self.batch_size.map(usize::from))
+    }
+
     fn apply(&self, workload: &mut OpdWorkload) {
         for (key, size) in [("num_hidden_layers", self.layers), ("vocab_size", self.vocab_size)] {
             size.inspect(|&size| workload.set_size(key, size));
@@ -93,8 +99,15 @@ impl BenchArguments {
         for name in &self.workloads {
             if let Some(mut workload) = OpdWorkload::find(name) {
                 self.sizes.apply(&mut workload);
-                let report = measure_workload(device, &workload, settings).with_context(|| format!("{name} failed"))?;
-                print_workload(workloads.push_mut(report));
+                let report =
+                    opd::measure_workload(device, &workload, settings).with_context(|| format!("{name} failed"))?;
+                print_opd_report(&report);
+                workloads.push(json!(report));
+            } else if let Some(workload) = self.sizes.find_rlcd_workload(name) {
+                let report =
+                    rlcd::measure_workload(device, &workload, settings).with_context(|| format!("{name} failed"))?;
+                print_rlcd_report(&report);
+                workloads.push(json!(report));
             } else {
                 kernels =
                     measure_kernels(device, self.filter.as_deref().unwrap_or_default(), settings.seed, print_kernel)?;
@@ -123,28 +136,41 @@ fn format_bandwidth(gigabytes_per_second: f64, share: Option<f64>) -> String {
     )
 }
 
-fn print_workload(report: &OpdReport) {
+/// Each step has its loss, its gradient norm and its seconds.
+fn print_steps(steps: impl Iterator<Item = [f64; 3]>, warmup_step_count: usize, median_seconds: f64, token_rate: f64) {
+    for (index, [loss, gradient_norm, seconds]) in steps.enumerate() {
+        let remark = if index < warmup_step_count { " (warm-up)" } else { "" };
+        println!("  step {}: loss {loss}, gradient norm {gradient_norm}, {:.2} ms{remark}", index + 1, 1e3 * seconds);
+    }
+    println!("  median step  {:10.2} ms, {token_rate:.0} tokens/s", 1e3 * median_seconds);
+}
+
+fn print_rlcd_report(report: &RlcdReport) {
+    let workload = &report.workload;
+    println!("\n{}: {} items, {} tokens", workload.name, workload.items.len(), workload.count_tokens());
+    let steps = report.steps.iter().map(|step| [step.loss, step.gradient_norm, step.seconds]);
+    print_steps(steps, report.warmup_step_count, report.step_seconds, report.tokens_per_second);
+    println!("  linear layers{:10.3} TFLOP/s over the whole step", report.teraflops_per_second);
+    print_resources(report.peak_bytes, &report.profile);
+}
+
+fn print_opd_report(report: &OpdReport) {
     let OpdWorkload { name, batch_size, prompt_length, completion_length, .. } = &report.workload;
     println!("\n{name}: batch {batch_size}, {prompt_length} + {completion_length} tokens");
-    for (index, step) in report.steps.iter().enumerate() {
-        let remark = if index < report.warmup_step_count { " (warm-up)" } else { "" };
-        println!(
-            "  step {}: loss {}, gradient norm {}, {:.2} ms{remark}",
-            index + 1,
-            step.loss,
-            step.gradient_norm,
-            1e3 * step.seconds
-        );
-    }
-    println!("  median step  {:10.2} ms, {:.0} tokens/s", 1e3 * report.step_seconds, report.tokens_per_second);
+    let steps = report.steps.iter().map(|step| [step.loss, step.gradient_norm, step.seconds]);
+    print_steps(steps, report.warmup_step_count, report.step_seconds, report.tokens_per_second);
     println!("  rollout      {:10.2} ms", 1e3 * report.rollout_seconds);
     println!("  training     {:10.2} ms", 1e3 * report.training_seconds);
     let bandwidth = format_bandwidth(report.decode_bytes_per_second / 1e9, report.decode_bandwidth_share);
     println!("  decode       {:10.2} us a token, {bandwidth}", report.decode_microseconds_per_token);
-    if let Some(byte_count) = report.peak_bytes {
+    print_resources(report.peak_bytes, &report.profile);
+}
+
+fn print_resources(peak_bytes: Option<usize>, profile: &[OperationReport]) {
+    if let Some(byte_count) = peak_bytes {
         println!("  peak memory  {:10.2} GB", byte_count as f64 / 1e9);
     }
-    for OperationReport { operation, call_count, seconds } in &report.profile {
+    for OperationReport { operation, call_count, seconds } in profile {
         println!("    {operation:<26}{:10.3} ms in {call_count} calls", 1e3 * seconds);
     }
 }

@@ -6,15 +6,18 @@ use std::rc::Rc;
 
 use retort::backend::cpu::CpuBackend;
 use retort::backend::{DType, Device};
-use retort::bench::opd::{Role, RunSettings, generate_parameter, measure_workload};
-use retort::bench::workloads::OpdWorkload;
+use retort::bench::measurement::{Role, RunSettings, generate_parameter};
+use retort::bench::workloads::{OpdWorkload, RlcdWorkload};
+use retort::bench::{opd, rlcd};
 use retort::model::config_file::parse_config;
+use retort::model::encoder::layout::create_layout;
 use retort::model::layout::ParameterLayout;
 use serde_json::{Value, json};
 
 use crate::fixtures::*;
 
 const SMALL_SIZES: &str = "--layers 1 --vocab-size 100 --batch-size 3 --prompt-length 5 --completion-length 4";
+const PEER_SETTINGS: RunSettings = RunSettings { warmup_step_count: 0, step_count: 3, is_profiled: false, seed: 7 };
 
 fn create_peer_command(script: &str) -> Command {
     let python =
@@ -48,6 +51,19 @@ fn bench_reports_the_same_losses_with_any_thread_count() {
 }
 
 #[test]
+fn bench_rlcd_reports_its_items_and_operations() {
+    let directory = tempfile::tempdir().unwrap();
+    let flags = "--layers 2 --vocab-size 100 --batch-size 1 --device cpu --steps 1 --profile --json report.json";
+    let (stdout, _) = expect_success(&mut create_command(&directory, &format!("bench rlcd {flags}")));
+    let report = &read_json(&directory.path().join("report.json"))["workloads"][0];
+    assert_eq!(report["workload"]["model"]["is_layer_global"], json!([true, false]));
+    assert_contains(
+        &stdout,
+        &["3 items, 240 tokens", "compute_decision_loss", &format!("loss {}", report["steps"][1]["loss"])],
+    );
+}
+
+#[test]
 fn bench_kernels_reports_each_operation_of_the_matching_cases() {
     let directory = tempfile::tempdir().unwrap();
     expect_success(&mut create_command(
@@ -72,7 +88,6 @@ fn verify_fails_without_a_gpu_or_a_matching_case() {
 #[ignore = "needs PyTorch"]
 fn peer_gives_our_losses_on_the_same_weights_and_rollouts() {
     let device = Device::new(Rc::new(CpuBackend::new()), DType::F32, false);
-    let settings = RunSettings { warmup_step_count: 0, step_count: 3, is_profiled: false, seed: 7 };
     for name in ["opd", "opd-smol"] {
         // At this learning rate, the later steps also show whether the updates agree.
         let mut workload = OpdWorkload {
@@ -84,34 +99,56 @@ fn peer_gives_our_losses_on_the_same_weights_and_rollouts() {
         };
         workload.set_size("num_hidden_layers", 1);
         workload.set_size("vocab_size", 200);
-        let report = measure_workload(&device, &workload, settings).unwrap();
+        let report = opd::measure_workload(&device, &workload, PEER_SETTINGS).unwrap();
 
         let directory = tempfile::tempdir().unwrap();
         for (name, role, config) in
             [("student", Role::Student, &workload.student), ("teacher", Role::Teacher, &workload.teacher)]
         {
-            let parameters = ParameterLayout::new(&parse_config(config).unwrap()).parameters.into_iter();
-            let tensors = parameters.map(|parameter| {
-                let values = generate_parameter(settings.seed, role, &parameter);
-                NamedTensor { name: parameter.name, shape: parameter.shape, values }
-            });
-            write_safetensors(&directory.path().join(name).join("model.safetensors"), &tensors.collect::<Vec<_>>());
+            write_weights(&directory.path().join(name), ParameterLayout::new(&parse_config(config).unwrap()), role);
             write_json(&directory.path().join(name).join("config.json"), &json!(config));
         }
-        write_json(&directory.path().join("workload.json"), &json!(workload));
-        write_json(
-            &directory.path().join("token_ids.json"),
-            &report.steps.iter().map(|step| json!(step.token_ids)).collect(),
-        );
-        let (stdout, _) = expect_success(create_peer_command("eager_opd.py").arg(directory.path()));
+        let steps = report.steps.iter().map(|step| (&step.token_ids, [step.loss, step.gradient_norm]));
+        expect_equal_peer_steps("eager_opd.py", directory.path(), json!(workload), steps.collect());
+    }
+}
 
-        let peer_steps: Vec<Value> = serde_json::from_str(&stdout).unwrap();
-        assert_eq!(peer_steps.len(), settings.step_count);
-        for (step, peer_step) in report.steps.iter().zip(&peer_steps) {
-            for (key, value) in [("loss", step.loss), ("gradient_norm", step.gradient_norm)] {
-                let expected = peer_step[key].as_f64().unwrap();
-                assert!((value / expected - 1.0).abs() < 1e-3, "{name} {key}: expected {expected}, got {value}");
-            }
+#[test]
+#[ignore = "needs PyTorch"]
+fn rlcd_peer_gives_our_losses_on_the_same_weights_and_items() {
+    let device = Device::new(Rc::new(CpuBackend::new()), DType::F32, false);
+    // The peer's dropout has other masks.
+    let workload = RlcdWorkload { dropout: 0.0, ..RlcdWorkload::find("rlcd", Some(2), Some(200), Some(2)).unwrap() };
+    let report = rlcd::measure_workload(&device, &workload, PEER_SETTINGS).unwrap();
+    let directory = tempfile::tempdir().unwrap();
+    write_weights(directory.path(), create_layout(&workload.model), Role::Student);
+    let steps = report.steps.iter().map(|step| (&step.token_ids, [step.loss, step.gradient_norm]));
+    expect_equal_peer_steps("eager_rlcd.py", directory.path(), json!(workload), steps.collect());
+}
+
+fn write_weights(directory: &Path, layout: ParameterLayout, role: Role) {
+    let tensors = layout.parameters.into_iter().map(|parameter| {
+        let values = generate_parameter(PEER_SETTINGS.seed, role, &parameter);
+        NamedTensor { name: parameter.name, shape: parameter.shape, values }
+    });
+    write_safetensors(&directory.join("model.safetensors"), &tensors.collect::<Vec<_>>());
+}
+
+/// Each step has its token ids, and our loss and gradient norm.
+fn expect_equal_peer_steps(script: &str, directory: &Path, workload: Value, steps: Vec<(&Vec<Vec<u32>>, [f64; 2])>) {
+    write_json(&directory.join("workload.json"), &workload);
+    write_json(&directory.join("token_ids.json"), &steps.iter().map(|(token_ids, _)| json!(token_ids)).collect());
+    let (stdout, _) = expect_success(create_peer_command(script).arg(directory));
+    let peer_steps: Vec<Value> = serde_json::from_str(&stdout).unwrap();
+    assert_eq!(peer_steps.len(), PEER_SETTINGS.step_count);
+    for ((_, values), peer_step) in steps.into_iter().zip(&peer_steps) {
+        for (key, value) in ["loss", "gradient_norm"].into_iter().zip(values) {
+            let expected = peer_step[key].as_f64().unwrap();
+            assert!(
+                (value / expected - 1.0).abs() < 1e-3,
+                "{} {key}: expected {expected}, got {value}",
+                workload["name"]
+            );
         }
     }
 }
@@ -119,15 +156,17 @@ fn peer_gives_our_losses_on_the_same_weights_and_rollouts() {
 #[test]
 #[ignore = "needs PyTorch"]
 fn compare_script_runs_both_sides() {
-    let directory = tempfile::tempdir().unwrap();
-    let arguments = format!("opd {SMALL_SIZES} --device cpu --steps 1 --json report.json");
-    let mut command = create_peer_command("compare.py");
-    expect_success(
-        command.current_dir(&directory).arg(env!("CARGO_BIN_EXE_retort")).args(arguments.split_whitespace()),
-    );
-    let report = read_json(&directory.path().join("report.json"));
-    assert!(report["ratio"].is_f64());
-    for side in ["retort", "eager"] {
-        assert_eq!(report[side]["steps"].as_array().unwrap().len(), 2, "{side}");
+    for name in ["opd", "rlcd"] {
+        let directory = tempfile::tempdir().unwrap();
+        let arguments = format!("{name} {SMALL_SIZES} --device cpu --steps 1 --json report.json");
+        let mut command = create_peer_command("compare.py");
+        expect_success(
+            command.current_dir(&directory).arg(env!("CARGO_BIN_EXE_retort")).args(arguments.split_whitespace()),
+        );
+        let report = read_json(&directory.path().join("report.json"));
+        assert!(report["ratio"].is_f64());
+        for side in ["retort", "eager"] {
+            assert_eq!(report[side]["steps"].as_array().unwrap().len(), 2, "{name} {side}");
+        }
     }
 }

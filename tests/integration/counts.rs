@@ -109,3 +109,14 @@ fn loss_memory_does_not_grow_with_tokens_times_vocabulary() {
     let sequence_logit_byte_count = 1024 * vocab_size * 4;
     assert!(one > 2 * sequence_logit_byte_count && eight - one < sequence_logit_byte_count / 8, "{one}, {eight}");
 }
+
+#[test]
+fn an_rlcd_step_waits_once_and_allocates_nothing() {
+    let directory = tempdir().unwrap();
+    let [short, long] = [1, 3].map(|step_count| {
+        let sizes = "--layers 1 --vocab-size 100 --batch-size 1 --warmup-steps 0";
+        collect_report(&directory, 90, &format!("bench rlcd {sizes} --steps {step_count}"))
+    });
+    assert_eq!(get_count(&long, "host_sync_count") - get_count(&short, "host_sync_count"), 2);
+    assert_eq!(long["allocation_count"], short["allocation_count"]);
+}

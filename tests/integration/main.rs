@@ -5,6 +5,7 @@ mod counts;
 mod demo;
 mod devices;
 pub mod emulated;
+mod encoder;
 mod evaluation;
 pub mod fixtures;
 mod generate;

@@ -7,7 +7,7 @@ pub const QUESTION_TYPE_COUNT: usize = 3;
 /// The question type whose options are ordinal.
 pub const SCORE_TYPE: usize = 1;
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, serde::Serialize)]
 pub struct EncoderConfig {
     pub vocab_size: usize,
     pub hidden_size: usize,

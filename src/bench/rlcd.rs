@@ -1,0 +1,106 @@
+//! Timed steps of RLCD with its default objective, through the code that `retort rlcd` runs.
+
+use std::time::Instant;
+
+use anyhow::Result;
+use serde::Serialize;
+
+use super::measurement::{
+    MemoryMeter, OperationReport, Role, RunSettings, check_step, compute_median, generate_parameter, sort_profile,
+};
+use super::workloads::RlcdWorkload;
+use crate::backend::Device;
+use crate::jobs::rlcd::step::{Item, Objective, StepSettings, StepShape, Stepper};
+use crate::model::encoder::TrainableEncoder;
+use crate::random::{Purpose, RandomKey};
+use crate::train::finish_step;
+use crate::train::optimizer::{Optimizer, OptimizerSettings};
+
+#[derive(Debug, Serialize)]
+pub struct StepReport {
+    pub seconds: f64,
+    pub loss: f64,
+    pub gradient_norm: f64,
+    /// Of each item.
+    #[serde(skip)]
+    pub token_ids: Vec<Vec<u32>>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct RlcdReport {
+    pub workload: RlcdWorkload,
+    /// The median of the steps after the warm-up.
+    pub step_seconds: f64,
+    pub tokens_per_second: f64,
+    /// Of the linear layers' necessary products, over the whole step.
+    pub teraflops_per_second: f64,
+    /// As `MemoryMeter::read_peak`.
+    pub peak_bytes: Option<usize>,
+    pub warmup_step_count: usize,
+    /// Warm-up included.
+    pub steps: Vec<StepReport>,
+    /// Empty unless the run is profiled.
+    pub profile: Vec<OperationReport>,
+}
+
+pub fn measure_workload(device: &Device, workload: &RlcdWorkload, settings: RunSettings) -> Result<RlcdReport> {
+    let &RlcdWorkload { model: ref config, ref items, dropout, learning_rate, .. } = workload;
+    let RunSettings { warmup_step_count, step_count, is_profiled, seed } = settings;
+    let meter = MemoryMeter::start(device)?;
+    let max_length = items.iter().map(|item| item.length).max().unwrap_or(0);
+    let model = &TrainableEncoder::load(device, config, max_length, 0, |parameter| {
+        Ok(generate_parameter(seed, Role::Student, parameter))
+    })?;
+    let optimizer = Optimizer::new(device, &model.parameters, OptimizerSettings::create_adamw(learning_rate))?;
+    let shape = StepShape {
+        item_count: items.len(),
+        token_count: workload.count_tokens(),
+        option_count: items.iter().map(|item| item.target.len()).max().unwrap_or(0),
+    };
+    let stepper = Stepper::new(device, model, StepSettings { objective: Objective::Proper, dropout }, shape)?;
+
+    let run_step = |step: usize| {
+        let derive_key = |index| RandomKey::derive(seed, Purpose::Synthetic, u32::MAX - step as u32, index, 0);
+        let token_ids = items.iter().zip(0..).map(|(item, index)| {
+            let key = derive_key(index);
+            (0..item.length as u64)
+                .map(|position| (key.generate_bits(position) % config.vocab_size as u64) as u32)
+                .collect()
+        });
+        let (token_ids, start): (Vec<Vec<u32>>, _) = (token_ids.collect(), Instant::now());
+        let items = items.iter().zip(&token_ids).zip(items.len() as u32..).map(|((item, token_ids), index)| Item {
+            token_ids,
+            marker_positions: &item.marker_positions,
+            question_type: item.question_type,
+            target: &item.target,
+            key: derive_key(index),
+        });
+        let pending = stepper.accumulate_gradient(&items.collect::<Vec<_>>())?;
+        let (metrics, gradient_norm) = finish_step(&optimizer, pending, step, learning_rate, None)?;
+        check_step(step, metrics.loss, gradient_norm)?;
+        Ok(StepReport { seconds: start.elapsed().as_secs_f64(), loss: metrics.loss, gradient_norm, token_ids })
+    };
+    let steps = (1..=warmup_step_count + step_count).map(run_step).collect::<Result<Vec<_>>>()?;
+    let profile = is_profiled.then(|| device.profile(|| run_step(steps.len() + 1).map(drop))).transpose()?;
+    let step_seconds = compute_median(steps[warmup_step_count..].iter().map(|step| step.seconds).collect());
+    Ok(RlcdReport {
+        workload: workload.clone(),
+        step_seconds,
+        tokens_per_second: shape.token_count as f64 / step_seconds,
+        teraflops_per_second: count_flops(workload) as f64 / step_seconds / 1e12,
+        peak_bytes: meter.read_peak()?,
+        warmup_step_count,
+        steps,
+        profile: profile.map_or_default(sort_profile),
+    })
+}
+
+/// Each use of a weight takes two operations in each of three products.
+fn count_flops(workload: &RlcdWorkload) -> usize {
+    let (config, square) = (&workload.model, workload.model.hidden_size.pow(2));
+    let encoder_count = config.layer_count * (4 * square + 3 * config.hidden_size * config.intermediate_size);
+    // The last head layer has 2 of its 12 squares at every token; the others and the scorer's are at markers.
+    let token_weight_count = encoder_count + (12 * config.head_layer_count - 10) * square;
+    let marker_count: usize = workload.items.iter().map(|item| item.target.len()).sum();
+    6 * (workload.count_tokens() * token_weight_count + marker_count * 11 * square)
+}
