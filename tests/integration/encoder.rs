@@ -50,9 +50,15 @@ fn create_device() -> Device {
 }
 
 fn generate_parameter(parameter: &Parameter) -> Vec<f32> {
-    let is_norm = parameter.shape.len() == 1 && parameter.name.ends_with("weight");
+    let adjust_value: fn(f32) -> f32 = match &parameter.name {
+        // Finite differences are wrong across ReLU's corner, so its inputs stay near -1 and 1.
+        name if name.ends_with("linear1.bias") => f32::signum,
+        name if name.ends_with("linear1.weight") => |value| value / 4.0,
+        name if name.ends_with("weight") && parameter.shape.len() == 1 => |value| value + 1.0,
+        _ => |value| value,
+    };
     let values = RandomKey([parameter.range.start as u32, 0]).generate_values(parameter.range.len(), 0.4);
-    values.into_iter().map(|value| value + f32::from(is_norm)).collect()
+    values.into_iter().map(adjust_value).collect()
 }
 
 fn load_model(device: &Device, head_layer_count: usize, frozen_layer_count: usize) -> Result<TrainableEncoder> {
