@@ -9,6 +9,10 @@ pub enum Purpose {
     HeldOutRows = 4,
     PolicyChoice = 5,
     Synthetic = 6,
+    OptionOrder = 7,
+    /// The dropout masks and the logit noise of an item.
+    ItemNoise = 8,
+    Initialization = 9,
 }
 
 /// The key of one random stream.

@@ -164,7 +164,7 @@ pub fn parse_count(text: &str) -> Result<usize, String> {
     count.ok_or_else(|| format!("expected an integer from 1 to {MAX_COUNT}"))
 }
 
-fn parse_number(text: &str, is_valid: impl Fn(f64) -> bool, expected: &str) -> Result<f64, String> {
+pub fn parse_number(text: &str, is_valid: impl Fn(f64) -> bool, expected: &str) -> Result<f64, String> {
     let number = text.parse().ok().filter(|&number: &f64| (number as f32).is_finite() && is_valid(number));
     number.ok_or_else(|| format!("expected {expected}"))
 }

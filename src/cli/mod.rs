@@ -2,13 +2,16 @@
 
 pub mod arguments;
 mod bench;
+mod decisions;
 mod demo;
 mod doctor;
 mod export;
 mod generate;
 mod opd;
 mod original;
+mod predict;
 mod render;
+mod rlcd;
 mod sampling;
 mod training;
 mod verify;
@@ -38,6 +41,10 @@ struct CommandLine {
 enum Command {
     /// Distils a teacher into a student, on completions that the student samples
     Opd(Box<opd::OpdArguments>),
+    /// Trains a Laya decision model on labelled texts, and calibrates its probabilities
+    Rlcd(Box<rlcd::RlcdArguments>),
+    /// Answers questions about texts with a decision model
+    Predict(predict::PredictArguments),
     /// Runs a short distillation of two real models, with no argument needed
     Demo(demo::DemoArguments),
     /// Completes prompts
@@ -58,6 +65,8 @@ impl Command {
     fn run(self) -> Result<()> {
         match self {
             Self::Opd(arguments) => arguments.run(),
+            Self::Rlcd(arguments) => arguments.run(),
+            Self::Predict(arguments) => arguments.run(),
             Self::Demo(arguments) => arguments.run(),
             Self::Generate(arguments) => arguments.run(),
             Self::Render(arguments) => arguments.run(),

@@ -9,12 +9,15 @@ use serde_json::json;
 use super::arguments::{
     ComputeArguments, DataArguments, ModelArguments, RowOutputArguments, TemplateArguments, parse_fraction,
 };
+use super::decisions::DecisionArguments;
 use crate::console::print_warning;
+use crate::data::decisions::sequence::Sequence;
 use crate::data::examples::{ExampleSettings, load_examples};
 use crate::data::pipeline::TextPipeline;
 use crate::data::tokenizer::Tokenizer;
 use crate::formats::output::RowWriter;
 use crate::formats::source::{ModelSource, RequiredFiles};
+use crate::jobs::rlcd::inputs::{Inputs, Usage};
 
 const GREEN: &str = "\x1b[32m";
 const DIM: &str = "\x1b[2m";
@@ -30,6 +33,23 @@ pub struct RenderArguments {
 enum Job {
     /// The prompt of each row and, with --lmbda below 1, its fixed completion
     Opd(OpdArguments),
+    /// The sequence, the option markers and the target of each labelled question of each record
+    Rlcd(RlcdArguments),
+}
+
+#[derive(Args)]
+struct RlcdArguments {
+    #[command(flatten)]
+    input: DecisionArguments,
+    // Accepted so that a training command's data flags can be repeated; rendering never shuffles.
+    #[arg(long, hide = true)]
+    no_augment: bool,
+    #[arg(long, hide = true)]
+    no_shuffle: bool,
+    #[command(flatten)]
+    output: RowOutputArguments,
+    #[command(flatten)]
+    compute: ComputeArguments,
 }
 
 #[derive(Args)]
@@ -60,6 +80,7 @@ impl RenderArguments {
     pub fn run(self) -> Result<()> {
         match self.job {
             Job::Opd(arguments) => arguments.run(),
+            Job::Rlcd(arguments) => arguments.run(),
         }
     }
 }
@@ -88,7 +109,9 @@ impl OpdArguments {
         for (index, example) in example_set.examples.iter().enumerate() {
             let (prompt, completion) = example.get_fixed_sequence().unwrap_or((&example.prompt, &[]));
             if is_terminal {
-                print_sequence(&pipeline.tokenizer, index + 1, prompt, completion)?;
+                let heading =
+                    format!("row {}: {} prompt tokens, {} loss tokens", index + 1, prompt.len(), completion.len());
+                print_sequence(&pipeline.tokenizer, &heading, [(prompt, completion)])?;
             } else {
                 writer.write_row(&json!({"input_ids": ([prompt, completion].concat()), "prompt_len": prompt.len()}))?;
             }
@@ -97,12 +120,58 @@ impl OpdArguments {
     }
 }
 
-/// Prints the text with the loss tokens coloured.
-fn print_sequence(tokenizer: &Tokenizer, row_number: usize, prompt: &[u32], completion: &[u32]) -> Result<()> {
-    let heading = format!("row {row_number}: {} prompt tokens, {} loss tokens", prompt.len(), completion.len());
+impl RlcdArguments {
+    fn run(self) -> Result<()> {
+        self.compute.initialize_threads()?;
+        let settings = self.input.create_settings();
+        let mut inputs = Inputs::open(&settings, Usage::Rendering)?;
+        let RowOutputArguments { out, overwrite } = self.output;
+        let mut writer = RowWriter::create(out.as_deref(), overwrite, &inputs.list_input_paths(&settings))?;
+        let records = inputs.load_records("--data", &settings.data)?;
+        let is_terminal = out.is_none() && std::io::stdout().is_terminal();
+        for record in records.iter().take(settings.max_records.unwrap_or(usize::MAX)) {
+            for item in &record.items {
+                let Sequence { token_ids, marker_positions, target, .. } =
+                    inputs.builder.build_sequence(record, item, None);
+                let name = &item.encoded.question.name;
+                if is_terminal {
+                    let heading = format!("{}, {name}: {} tokens, target {target:?}", record.location, token_ids.len());
+                    let marker_id = token_ids[marker_positions[0] as usize];
+                    let parts = token_ids.split_inclusive(|&id| id == marker_id);
+                    let parts = parts.map(|part| part.split_at(part.len() - usize::from(part.ends_with(&[marker_id]))));
+                    print_sequence(&inputs.builder.tokenizer, &heading, parts)?;
+                } else {
+                    writer.write_row(&RenderedItem {
+                        question: name,
+                        input_ids: token_ids,
+                        marker_pos: marker_positions,
+                        target,
+                    })?;
+                }
+            }
+        }
+        writer.finish()
+    }
+}
+
+#[derive(serde::Serialize)]
+struct RenderedItem<'a> {
+    question: &'a str,
+    input_ids: Vec<u32>,
+    marker_pos: Vec<u32>,
+    target: Vec<f32>,
+}
+
+/// Prints the text of `parts`: each is some tokens, and the loss tokens that follow them, which are coloured.
+fn print_sequence<'a>(
+    tokenizer: &Tokenizer,
+    heading: &str,
+    parts: impl IntoIterator<Item = (&'a [u32], &'a [u32])>,
+) -> Result<()> {
     let decode = |ids| tokenizer.decode_with_special_tokens(ids).map(|text| escape_control_characters(&text));
-    let (prompt, completion) = (decode(prompt)?, decode(completion)?);
-    Ok(writeln!(std::io::stdout(), "{DIM}{heading}{RESET}\n{prompt}{GREEN}{completion}{RESET}\n")?)
+    let format_part = |(plain, coloured)| Ok(format!("{}{GREEN}{}{RESET}", decode(plain)?, decode(coloured)?));
+    let text = parts.into_iter().map(format_part).collect::<Result<String>>()?;
+    Ok(writeln!(std::io::stdout(), "{DIM}{}{RESET}\n{text}\n", escape_control_characters(heading))?)
 }
 
 /// Keeps text from data or a model from sending commands to the terminal.

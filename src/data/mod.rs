@@ -2,6 +2,7 @@
 
 pub mod accuracy;
 pub mod conversation;
+pub mod decisions;
 pub mod examples;
 #[cfg(feature = "parquet")]
 mod parquet;

@@ -32,6 +32,13 @@ pub enum Location {
     Row(Arc<Path>, usize),
 }
 
+impl Location {
+    pub fn get_number(&self) -> usize {
+        let (Self::Line(_, number) | Self::Row(_, number)) = self;
+        *number
+    }
+}
+
 impl fmt::Display for Location {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
@@ -134,12 +141,16 @@ impl JsonCursor<'_> {
         self.remaining = remaining;
     }
 
-    /// Returns the next byte after whitespace and byte order marks, which concatenated files have in the middle.
+    /// Returns the next byte after whitespace, `#` comments and byte order marks, which concatenated files have in the
+    /// middle.
     fn skip_whitespace(&mut self) -> Option<u8> {
         loop {
             self.advance(self.remaining.len() - self.remaining.trim_ascii_start().len());
             match self.remaining.strip_prefix(BYTE_ORDER_MARK.as_bytes()) {
                 Some(remaining) => self.remaining = remaining,
+                None if self.remaining.starts_with(b"#") => {
+                    self.advance(self.remaining.iter().take_while(|&&byte| byte != b'\n').count());
+                }
                 None => return self.remaining.first().copied(),
             }
         }

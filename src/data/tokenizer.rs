@@ -70,13 +70,13 @@ impl Tokenizer {
         value.get("content").unwrap_or(value).as_str()
     }
 
-    pub fn get_eos_id(&self) -> Result<Option<u32>> {
+    pub fn get_special_id(&self, key: &str) -> Result<Option<u32>> {
         let find_id = |token| {
             let path = self.directory.join(TOKENIZER_CONFIG_NAME);
-            let describe = || format!("{}: eos_token {token:?} is not in {TOKENIZER_NAME}", path.display());
+            let describe = || format!("{}: {key} {token:?} is not in {TOKENIZER_NAME}", path.display());
             self.inner.token_to_id(token).with_context(describe)
         };
-        self.get_special_token("eos_token").map(find_id).transpose()
+        self.get_special_token(key).map(find_id).transpose()
     }
 
     /// Returns the text of the chat template, and the file that holds it.

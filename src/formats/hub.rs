@@ -1,26 +1,64 @@
-//! Downloads models into the standard Hugging Face cache.
+//! Downloads models into the standard Hugging Face cache, and uploads them.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use hf_hub::progress::{DownloadEvent, ProgressEvent, ProgressHandler};
 use hf_hub::{HFClientSync, HFError, HFRepositorySync, RepoTypeModel};
 use indicatif::{ProgressBar, ProgressStyle};
 
-use super::source::{AUXILIARY_FILE_NAMES, CONFIG_NAME, HubName, RequiredFiles, TOKENIZER_NAME};
-use super::tensors::{INDEX_SUFFIX, WEIGHT_FILE_NAMES, read_shard_names};
+use super::source::{
+    AUXILIARY_FILE_NAMES, CONFIG_NAME, ENCODER_CONFIG_NAME, HubName, LAYA_CONFIG_NAME, QUESTIONS_NAME, RequiredFiles,
+    TOKENIZER_DIRECTORY_NAME, TOKENIZER_NAME,
+};
+use super::tensors::{INDEX_SUFFIX, SAFETENSORS_NAME, WEIGHT_FILE_NAMES, read_shard_names};
 
 impl HubName<'_> {
     /// Returns the snapshot directory, after downloading the required files that it lacks.
     pub(super) fn download(&self, required_files: RequiredFiles) -> Result<PathBuf> {
         let Self { owner, name, revision } = *self;
         let download = || {
-            let is_offline = std::env::var("HF_HUB_OFFLINE")
-                .is_ok_and(|value| ["1", "true", "yes", "on"].contains(&value.to_lowercase().as_str()));
             let repository = HFClientSync::new()?.model(owner, name);
-            Snapshot { repository, revision: revision.to_owned(), is_offline }.download_files(required_files)
+            Snapshot { repository, revision: revision.to_owned(), is_offline: is_offline() }
+                .download_files(required_files)
         };
         download().with_context(|| format!("{owner}/{name} is not a local path, and cannot be fetched from the hub"))
+    }
+
+    /// Creates the repository as a private one unless it exists, and returns whether it is private.
+    pub fn create_repository(&self) -> Result<bool> {
+        ensure!(!is_offline(), "HF_HUB_OFFLINE is set");
+        let create = || {
+            let (client, id) = (HFClientSync::new()?, format!("{}/{}", self.owner, self.name));
+            client.create_repository().repo_id(&id).repo_type(RepoTypeModel).private(true).exist_ok(true).send()?;
+            client.model(self.owner, self.name).info().send()
+        };
+        Ok(create().map_err(describe_write_error)?.private == Some(true))
+    }
+
+    /// Uploads the files `names` of `directory` as one commit.
+    pub fn upload_files(&self, directory: &Path, names: Vec<String>, message: &str) -> Result<()> {
+        let repository = HFClientSync::new().map_err(describe_write_error)?.model(self.owner, self.name);
+        let request = repository.upload_folder().folder_path(directory).allow_patterns(names);
+        request.commit_message(message).send().map(drop).map_err(describe_write_error)
+    }
+}
+
+fn is_offline() -> bool {
+    std::env::var("HF_HUB_OFFLINE")
+        .is_ok_and(|value| ["1", "true", "yes", "on"].contains(&value.to_lowercase().as_str()))
+}
+
+/// Omits the body of a response, which may repeat the token.
+fn describe_write_error(error: HFError) -> anyhow::Error {
+    match error {
+        HFError::AuthRequired { .. } | HFError::Forbidden { .. } => {
+            anyhow!("access was denied; set HF_TOKEN to a token with write access")
+        }
+        HFError::Http { context } | HFError::Conflict { context } | HFError::RateLimited { context, .. } => {
+            anyhow!("the hub answered {}", context.status)
+        }
+        other => anyhow!("{other}"),
     }
 }
 
@@ -32,18 +70,53 @@ struct Snapshot {
 
 impl Snapshot {
     fn download_files(mut self, required_files: RequiredFiles) -> Result<PathBuf> {
-        let first_name = if required_files == RequiredFiles::Model { CONFIG_NAME } else { TOKENIZER_NAME };
-        let first_path = self.download_required(first_name)?;
-        let directory = first_path.parent().context("the cache path has no parent")?;
-        // The directory is named after the commit. Pinning it keeps a concurrent push from mixing two revisions.
-        self.revision = directory.file_name().context("the cache path has no commit")?.to_string_lossy().into_owned();
+        let (first_name, has_weights) = match required_files {
+            RequiredFiles::Tokenizer => (TOKENIZER_NAME, false),
+            RequiredFiles::Model => (CONFIG_NAME, true),
+            RequiredFiles::DecisionModel { variant, has_weights } => {
+                if let Some(directory) = self.download_laya_files(variant, has_weights)? {
+                    return Ok(directory);
+                }
+                (CONFIG_NAME, has_weights)
+            }
+        };
+        let directory = self.pin_revision(&self.download_required(first_name)?, first_name)?;
         for name in AUXILIARY_FILE_NAMES {
             self.download_optional(name)?;
         }
-        if required_files == RequiredFiles::Model {
+        if has_weights {
             self.download_weights()?;
         }
+        Ok(directory)
+    }
+
+    /// Returns the snapshot directory of the file `name`, which was downloaded to `path`.
+    fn pin_revision(&mut self, path: &Path, name: &str) -> Result<PathBuf> {
+        let directory = path.ancestors().nth(name.split('/').count()).context("the cache path has no parent")?;
+        // The directory is named after the commit. Pinning it keeps a concurrent push from mixing two revisions.
+        self.revision = directory.file_name().context("the cache path has no commit")?.to_string_lossy().into_owned();
         Ok(directory.to_owned())
+    }
+
+    /// Returns the snapshot directory, or `None` if `variant` is empty and the root is not a Laya directory.
+    fn download_laya_files(&mut self, variant: &str, has_weights: bool) -> Result<Option<PathBuf>> {
+        let prefix = if variant.is_empty() { String::new() } else { format!("{}/", variant.trim_end_matches('/')) };
+        let config_name = format!("{prefix}{LAYA_CONFIG_NAME}");
+        let directory = match self.download_file(&config_name, self.is_offline) {
+            Ok(path) => self.pin_revision(&path, &config_name)?,
+            Err(HFError::EntryNotFound { .. } | HFError::LocalEntryNotFound { .. }) if variant.is_empty() => {
+                return Ok(None);
+            }
+            Err(error) => return Err(self.describe_error(&config_name, error)),
+        };
+        for name in AUXILIARY_FILE_NAMES {
+            self.download_optional(&format!("{prefix}{TOKENIZER_DIRECTORY_NAME}/{name}"))?;
+        }
+        self.download_optional(&format!("{prefix}{QUESTIONS_NAME}"))?;
+        for name in [ENCODER_CONFIG_NAME].into_iter().chain(has_weights.then_some(SAFETENSORS_NAME)) {
+            self.download_required(&format!("{prefix}{name}"))?;
+        }
+        Ok(Some(directory))
     }
 
     fn download_weights(&self) -> Result<()> {

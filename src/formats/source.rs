@@ -14,11 +14,21 @@ pub const TEMPLATE_NAME: &str = "chat_template.jinja";
 pub const AUXILIARY_FILE_NAMES: [&str; 5] =
     [TOKENIZER_NAME, TOKENIZER_CONFIG_NAME, "special_tokens_map.json", TEMPLATE_NAME, GENERATION_CONFIG_NAME];
 
+pub const LAYA_CONFIG_NAME: &str = "rl_agent_config.json";
+pub const ENCODER_CONFIG_NAME: &str = "encoder/config.json";
+pub const TOKENIZER_DIRECTORY_NAME: &str = "tokenizer";
+pub const QUESTIONS_NAME: &str = "questions.json";
+
 /// Which files of a hub repository to download.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum RequiredFiles {
+pub enum RequiredFiles<'a> {
     Tokenizer,
     Model,
+    /// The Laya directory in the subdirectory `variant`. If that is empty, the root may also be a bare encoder.
+    DecisionModel {
+        variant: &'a str,
+        has_weights: bool,
+    },
 }
 
 /// A model on the local disk.
@@ -62,14 +72,14 @@ impl ModelSource {
 }
 
 #[derive(Debug, PartialEq, Eq)]
-pub(super) struct HubName<'a> {
+pub struct HubName<'a> {
     pub owner: &'a str,
     pub name: &'a str,
     pub revision: &'a str,
 }
 
 impl<'a> HubName<'a> {
-    fn parse(argument: &'a str) -> Option<Self> {
+    pub fn parse(argument: &'a str) -> Option<Self> {
         let (repository, revision) = argument.split_once('@').unwrap_or((argument, "main"));
         let (owner, name) = repository.split_once('/')?;
         let is_valid = |part: &str| {
@@ -79,14 +89,22 @@ impl<'a> HubName<'a> {
         let mut parts = [owner, name].into_iter().chain(revision.split('/'));
         parts.all(is_valid).then_some(Self { owner, name, revision })
     }
+}
 
-    #[cfg(not(feature = "hub"))]
+#[cfg(not(feature = "hub"))]
+impl HubName<'_> {
+    const NO_CLIENT_MESSAGE: &'static str = "this build has no hub client; rebuild with --features hub";
+
     fn download(&self, _: RequiredFiles) -> Result<PathBuf> {
-        bail!(
-            "{}/{} does not exist, and this build has no hub client; rebuild with --features hub",
-            self.owner,
-            self.name
-        )
+        bail!("{}/{} does not exist, and {}", self.owner, self.name, Self::NO_CLIENT_MESSAGE)
+    }
+
+    pub fn create_repository(&self) -> Result<bool> {
+        bail!(Self::NO_CLIENT_MESSAGE)
+    }
+
+    pub fn upload_files(&self, _: &Path, _: Vec<String>, _: &str) -> Result<()> {
+        bail!(Self::NO_CLIENT_MESSAGE)
     }
 }
 

@@ -105,6 +105,13 @@ pub fn read_shard_names(index_path: &Path) -> Result<BTreeSet<String>> {
     names.collect()
 }
 
+/// Returns the shards of `path`, if it is an index, and `path` itself.
+pub fn list_weight_files(path: &Path) -> Result<Vec<PathBuf>> {
+    let is_index = path.to_string_lossy().ends_with(INDEX_SUFFIX);
+    let shard_names = if is_index { read_shard_names(path)? } else { BTreeSet::new() };
+    Ok(shard_names.iter().map(|name| path.with_file_name(name)).chain([path.to_owned()]).collect())
+}
+
 /// Returns the weight file of a model directory: a standard name, or else its only `.pth` file.
 pub fn find_weight_file(directory: &Path) -> Result<PathBuf> {
     if let Some(path) = WEIGHT_FILE_NAMES.iter().map(|name| directory.join(name)).find(|path| path.exists()) {

@@ -1,6 +1,7 @@
 //! Each job turns the records of a step into a loss and gradients.
 
 pub mod generate;
+mod held_out;
 pub mod opd;
 pub mod rlcd;
 pub mod sampling;

@@ -11,11 +11,11 @@ use crate::backend::operations::HeadLayout;
 use crate::formats::json::{JsonObject, abbreviate_value};
 
 // Far above any released model, and low enough that no product of sizes overflows 64 bits.
-const MAX_VOCAB_SIZE: usize = 1 << 24;
-const MAX_HIDDEN_SIZE: usize = 1 << 17;
-const MAX_INTERMEDIATE_SIZE: usize = 1 << 20;
-const MAX_LAYER_COUNT: usize = 512;
-const MAX_HEAD_COUNT: usize = 1024;
+pub(super) const MAX_VOCAB_SIZE: usize = 1 << 24;
+pub(super) const MAX_HIDDEN_SIZE: usize = 1 << 17;
+pub(super) const MAX_INTERMEDIATE_SIZE: usize = 1 << 20;
+pub(super) const MAX_LAYER_COUNT: usize = 512;
+pub(super) const MAX_HEAD_COUNT: usize = 1024;
 const MAX_HEAD_DIM: usize = 1024;
 const MAX_EXPERT_COUNT: usize = 1024;
 
@@ -101,7 +101,7 @@ impl<'a> Fields<'a> {
     }
 
     /// A `default` of `None` makes the key required.
-    fn get_size(self, key: &str, default: Option<usize>, maximum: usize) -> Result<usize> {
+    pub fn get_size(self, key: &str, default: Option<usize>, maximum: usize) -> Result<usize> {
         let convert =
             |value: &Value| value.as_u64().map(|size| size as usize).filter(|size| (1..=maximum).contains(size));
         let size = self.convert(key, &format!("an integer from 1 to {maximum}"), convert)?;

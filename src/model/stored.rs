@@ -100,12 +100,8 @@ impl StoredModel {
     /// Reads a range of the flat buffer that lies within one stored tensor.
     pub(super) fn read_range(&self, range: Range<usize>) -> Result<Vec<f32>> {
         let span = &self.stored_spans[self.stored_spans.partition_point(|span| span.range.end <= range.start)];
-        let name = &span.entry.names[0];
-        let describe = || format!("{}: tensor {name}", self.weight_path.display());
         let tensor_range = range.start - span.range.start..range.end - span.range.start;
-        let values = self.tensors[name].read_range(tensor_range).with_context(describe)?;
-        ensure!(are_finite(&values), "{} contains NaN or infinity", describe());
-        Ok(values)
+        read_finite_range(&self.tensors, &span.entry.names[0], tensor_range, &self.weight_path)
     }
 
     /// Writes this model, with the values of `read_range`, into an existing directory.
@@ -134,11 +130,7 @@ impl StoredModel {
     /// Returns the files that the config and the weights are read from.
     pub fn list_files(&self) -> Result<Vec<PathBuf>> {
         let mut paths = Vec::from_iter(self.source.directory().map(|directory| directory.join(CONFIG_NAME)));
-        if self.weight_path.to_string_lossy().ends_with(tensors::INDEX_SUFFIX) {
-            let names = tensors::read_shard_names(&self.weight_path)?;
-            paths.extend(names.iter().map(|name| self.weight_path.with_file_name(name)));
-        }
-        paths.push(self.weight_path.clone());
+        paths.extend(tensors::list_weight_files(&self.weight_path)?);
         Ok(paths)
     }
 
@@ -167,6 +159,14 @@ impl TensorSpan {
         ensure!(are_finite(&values), "tensor {} has overflowed to NaN or infinity; lower --lr", self.entry.names[0]);
         Ok(values.into())
     }
+}
+
+/// Reads a range of the tensor `name` of the file `path`.
+pub(super) fn read_finite_range(tensors: &TensorMap, name: &str, range: Range<usize>, path: &Path) -> Result<Vec<f32>> {
+    let describe = || format!("{}: tensor {name}", path.display());
+    let values = tensors[name].read_range(range).with_context(describe)?;
+    ensure!(are_finite(&values), "{} contains NaN or infinity", describe());
+    Ok(values)
 }
 
 fn are_finite(values: &[f32]) -> bool {
@@ -212,18 +212,9 @@ fn match_tensors(config: &DecoderConfig, layout: &ParameterLayout, tensors: &Ten
         spans[0].entry.names.retain(|name| tensors.contains_key(name));
         spans[0].entry.names.push(HEAD_NAME.to_owned());
     }
-    let expected: Vec<_> =
-        spans.iter().flat_map(|span| span.entry.names.iter().map(|name| (name, &span.entry.shape))).collect();
-    let missing = expected.iter().map(|(name, _)| *name).filter(|name| !tensors.contains_key(*name));
-    report_names(missing, "is missing; the config requires it")?;
-    let expected_names: HashSet<_> = expected.iter().map(|(name, _)| *name).collect();
-    let unexpected =
-        tensors.keys().filter(|name| !expected_names.contains(name) && !name.ends_with("rotary_emb.inv_freq"));
-    report_names(unexpected, "is unexpected; the config has no such parameter")?;
-    for (name, shape) in expected {
-        let actual = &tensors[name].shape;
-        ensure!(actual == shape, "tensor {name} has shape {actual:?}; the config requires {shape:?}");
-    }
+    let expected =
+        spans.iter().flat_map(|span| span.entry.names.iter().map(|name| (name.clone(), &span.entry.shape[..])));
+    check_tensors(&expected.collect::<Vec<_>>(), tensors, |name| name.ends_with("rotary_emb.inv_freq"))?;
     if let [embedding, head] = spans[0].entry.names.as_slice() {
         // Bits, so that NaN is reported as such when the tensor is read.
         let (embedding, head) = (tensors[embedding].read_values()?, tensors[head].read_values()?);
@@ -233,6 +224,24 @@ fn match_tensors(config: &DecoderConfig, layout: &ParameterLayout, tensors: &Ten
         );
     }
     Ok(spans)
+}
+
+/// Rejects `tensors` unless, but for the ignored ones, they have exactly the names and shapes of `expected`.
+pub(super) fn check_tensors(
+    expected: &[(String, &[usize])],
+    tensors: &TensorMap,
+    is_ignored: impl Fn(&str) -> bool,
+) -> Result<()> {
+    let missing = expected.iter().map(|(name, _)| name).filter(|name| !tensors.contains_key(*name));
+    report_names(missing, "is missing; the config requires it")?;
+    let expected_names: HashSet<_> = expected.iter().map(|(name, _)| name).collect();
+    let unexpected = tensors.keys().filter(|name| !expected_names.contains(name) && !is_ignored(name));
+    report_names(unexpected, "is unexpected; the config has no such parameter")?;
+    for (name, shape) in expected {
+        let actual = &tensors[name].shape;
+        ensure!(actual == shape, "tensor {name} has shape {actual:?}; the config requires {shape:?}");
+    }
+    Ok(())
 }
 
 fn report_names<'a>(mut names: impl Iterator<Item = &'a String>, problem: &str) -> Result<()> {

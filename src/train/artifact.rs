@@ -69,16 +69,20 @@ impl StagingDirectory {
             let checksum = manifest.files.remove(&name).flatten();
             (name, checksum)
         };
-        manifest.files = list_names(&self.path)?.into_iter().map(get_entry).collect();
+        manifest.files = list_files(&self.path)?.into_iter().map(get_entry).collect();
         write_file(&self.path.join(MANIFEST_NAME), serde_json::to_vec_pretty(&manifest)?)?;
         let Self { path, target } = &self;
         let describe = || format!("cannot move {} to {}", path.display(), target.display());
         if target.exists() {
             // The target may hold a user's files, so replace ours one by one, the manifest last.
             for name in manifest.files.keys().map(String::as_str).chain([MANIFEST_NAME]) {
-                fs::rename(path.join(name), target.join(name)).with_context(describe)?;
+                let target_path = target.join(name);
+                let parent = target_path.parent().unwrap_or(target);
+                fs::create_dir_all(parent).with_context(describe)?;
+                fs::rename(path.join(name), &target_path).with_context(describe)?;
+                sync_directory(parent)?;
             }
-            return sync_directory(target);
+            return Ok(());
         }
         fs::rename(path, target).with_context(describe)?;
         sync_directory(&target.join(".."))
@@ -97,7 +101,7 @@ pub fn copy_artifact(source: &Path, target: &Path) -> Result<()> {
         return Ok(());
     };
     let staging = StagingDirectory::create(target)?;
-    for name in list_names(source)?.into_iter().filter(|name| manifest.files.contains_key(name)) {
+    for name in list_files(source)?.into_iter().filter(|name| manifest.files.contains_key(name)) {
         replace_file(&staging.path().join(&name), |file| {
             Ok(io::copy(&mut fs::File::open(source.join(&name))?, file).map(drop)?)
         })?;
@@ -108,7 +112,7 @@ pub fn copy_artifact(source: &Path, target: &Path) -> Result<()> {
 /// Deletes the files that the manifest lists, and the directory if it has no others. Without a manifest, does nothing.
 pub fn remove_artifact(directory: &Path) -> Result<()> {
     let Ok(manifest) = Manifest::read(directory) else { return Ok(()) };
-    let (own_names, other_names): (Vec<_>, Vec<_>) = list_names(directory)?
+    let (own_names, other_names): (Vec<_>, Vec<_>) = list_files(directory)?
         .into_iter()
         .filter(|name| name != MANIFEST_NAME)
         .partition(|name| manifest.files.contains_key(name));
@@ -135,6 +139,18 @@ pub fn remove_partial_entries(run_path: &Path) -> Result<()> {
 
 fn get_staging_path(target: &Path) -> PathBuf {
     target.with_file_name(format!("{PARTIAL_PREFIX}{}", target.file_name().unwrap_or_default().display()))
+}
+
+/// Returns the relative paths of the files below `directory`. An empty directory or a link counts as a file.
+fn list_files(directory: &Path) -> Result<Vec<String>> {
+    let mut files = Vec::new();
+    for name in list_names(directory)? {
+        let path = directory.join(&name);
+        let children = if path.is_dir() && !path.is_symlink() { list_files(&path)? } else { Vec::new() };
+        files.extend(children.iter().map(|child| format!("{name}/{child}")));
+        files.extend(children.is_empty().then_some(name));
+    }
+    Ok(files)
 }
 
 pub fn list_names(directory: &Path) -> Result<Vec<String>> {

@@ -204,7 +204,9 @@ fn write_checkpoint(target: &Path, mut manifest: Manifest, receiver: Receiver<Me
         let message = receiver.recv()?;
         let bytes = match &message {
             Message::StartFile(name, bytes) => {
-                files.push((name.clone(), File::create(staging.path().join(name))?, Checksum::default()));
+                let path = staging.path().join(name);
+                path.parent().map_or(Ok(()), std::fs::create_dir_all)?;
+                files.push((name.clone(), File::create(path)?, Checksum::default()));
                 bytes
             }
             Message::Append(values) => bytemuck::cast_slice(values),

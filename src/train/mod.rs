@@ -6,6 +6,7 @@ mod checkpoint;
 mod logs;
 pub mod optimizer;
 mod progress;
+pub mod push;
 mod record;
 mod run_directory;
 pub mod schedule;
@@ -21,10 +22,10 @@ use serde::Serialize;
 pub use self::batches::StepRecords;
 use self::optimizer::{Optimizer, OptimizerSettings};
 pub use self::record::{InputFile, RunRecord};
-pub use self::run_directory::{PreparedRun, RunDirectory, StartMode};
+pub use self::run_directory::{BEST_NAME, FINAL_NAME, PreparedRun, RunDirectory, StartMode};
 use self::schedule::Schedule;
 pub use self::signals::Interrupted;
-pub use self::trainer::{read_evaluations, train};
+pub use self::trainer::{read_evaluations, record_evaluation, train};
 
 /// A row of a log.
 pub type Metrics = serde_json::Map<String, serde_json::Value>;
@@ -89,6 +90,12 @@ pub trait Job {
     fn save_model(&self, directory: &Path, is_final: bool) -> Result<()>;
     /// Returns the names and contents of the files that a model directory has beside float32 weights.
     fn get_model_files(&self) -> Vec<(String, Vec<u8>)>;
+    /// Returns whether a step that is due for evaluation also writes a checkpoint.
+    fn needs_checkpoint_at_evaluation(&self) -> bool {
+        false
+    }
+    /// Is called once `final/`, or else `best/`, is complete under its name.
+    fn handle_saved_model(&mut self, _is_final: bool) {}
 }
 
 /// Updates the weights from the gradient that `pending` has queued. Returns the metrics and the gradient's norm.

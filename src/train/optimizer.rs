@@ -138,11 +138,14 @@ impl<'a> Optimizer<'a> {
     }
 
     /// Queues clipping, the update of `step` (from 1) and the zeroing of the gradient. Does not wait.
-    /// `beta1` replaces AdamW's first beta in this step, in the bias correction too.
+    /// `beta1` replaces AdamW's first beta in this step, in the bias correction too, or SGD's momentum if it has one.
     pub fn start_update(&self, step: usize, learning_rate: f64, beta1: Option<f64>) -> Result<PendingUpdate> {
         let Self { device, parameters, settings, squared_norm, .. } = self;
         let rule = match (self.rule, beta1) {
             (UpdateRule::AdamW { beta2, epsilon, .. }, Some(beta1)) => UpdateRule::AdamW { beta1, beta2, epsilon },
+            (UpdateRule::Sgd { momentum, dampening, nesterov }, Some(beta1)) if momentum > 0.0 => {
+                UpdateRule::Sgd { momentum: beta1 as f32, dampening, nesterov }
+            }
             (rule, _) => rule,
         };
         let used_rows = parameters.embedding_usage.as_ref().map(|usage| usage.upload(device)).transpose()?;

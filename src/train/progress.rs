@@ -1,9 +1,13 @@
 //! A progress bar on a terminal, and a plain line every `--log-every` steps elsewhere.
 
 use indicatif::{ProgressBar, ProgressStyle};
+use serde_json::Value;
 
 use super::Metrics;
 use crate::console::{add_progress_bar, print_line};
+
+/// Further parts of an evaluation are only logged.
+const MAX_PART_COUNT: usize = 20;
 
 pub struct Progress {
     bar: ProgressBar,
@@ -37,9 +41,20 @@ impl Progress {
     }
 
     pub fn report_evaluation(&self, step: usize, metrics: &Metrics) {
-        let fields = metrics.iter().filter_map(|(key, value)| Some(format!("  {key} {:.4}", value.as_f64()?)));
-        print_line(format_args!("evaluation at step {step}{}", fields.collect::<String>()));
+        print_line(format_args!("evaluation at step {step}{}", format_numbers(metrics)));
+        // An object holds the metrics of each part of the evaluation, by name.
+        for (name, value) in metrics.values().filter_map(Value::as_object).flatten().take(MAX_PART_COUNT) {
+            print_line(format_args!("  {name}:{}", value.as_object().map(format_numbers).unwrap_or_default()));
+        }
     }
+}
+
+fn format_numbers(metrics: &Metrics) -> String {
+    let format_field = |(key, value): (&String, &Value)| match value.as_u64() {
+        Some(count) => Some(format!("  {key} {count}")),
+        None => Some(format!("  {key} {:.4}", value.as_f64()?)),
+    };
+    metrics.iter().filter_map(format_field).collect()
 }
 
 impl Drop for Progress {

@@ -5,6 +5,7 @@ use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
@@ -32,6 +33,10 @@ const MUTABLE_SETTINGS: &[&str] = &[
     "tokenizer",
     "data",
     "eval_data",
+    "model",
+    "variant",
+    "questions",
+    "calibration_data",
 ];
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -77,7 +82,14 @@ fn serialize_path<S: serde::Serializer>(path: &Path, serializer: S) -> Result<S:
 }
 
 impl InputFile {
-    pub fn read(flag: &str, path: &Path) -> Result<Self> {
+    /// Reads the files of each flag, in parallel.
+    pub fn read_groups(groups: &[(&str, Vec<PathBuf>)]) -> Result<Vec<Self>> {
+        let paths: Vec<_> =
+            groups.iter().flat_map(|(flag, paths)| paths.iter().map(move |path| (flag, path))).collect();
+        paths.par_iter().map(|(flag, path)| Self::read(flag, path)).collect()
+    }
+
+    fn read(flag: &str, path: &Path) -> Result<Self> {
         // A pipe has no content left to read: the caller must supply its checksum.
         let checksum = if path.is_file() { Checksum::compute(path)? } else { Checksum::default() };
         Ok(Self { flag: flag.to_owned(), path: path.to_owned(), checksum })

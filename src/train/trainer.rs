@@ -54,6 +54,11 @@ pub fn read_evaluations(run_path: &Path) -> Result<Vec<Metrics>> {
     read_rows(&run_path.join(name))
 }
 
+/// Writes a run that has only the evaluation of step 0.
+pub fn record_evaluation(mut run: PreparedRun, metrics: Metrics) -> Result<()> {
+    run.begin()?.evaluations.append(0, metrics).map(drop)
+}
+
 struct Trainer<'a> {
     job: &'a mut dyn Job,
     optimizer: &'a Optimizer<'a>,
@@ -89,7 +94,8 @@ impl Trainer<'_> {
                 0 => self.last_save.elapsed() >= SAVE_INTERVAL,
                 interval => self.step.is_multiple_of(interval),
             };
-            if is_save_due {
+            let is_evaluation_due = self.step.is_multiple_of(self.settings.eval_every);
+            if is_save_due || (is_evaluation_due && self.job.needs_checkpoint_at_evaluation()) {
                 self.start_checkpoint()?;
             }
             self.stop_if_requested(stop_request)?;
@@ -110,7 +116,8 @@ impl Trainer<'_> {
         let learning_rate =
             optimizer.learning_rate * schedule.compute_factor(step, self.plan.step_count(), warmup_steps);
         let pending = self.job.accumulate_gradient(&self.plan.select_records(step))?;
-        let (metrics, gradient_norm) = finish_step(self.optimizer, pending, step, learning_rate, None)?;
+        let momentum = schedule.compute_momentum(step, self.plan.step_count());
+        let (metrics, gradient_norm) = finish_step(self.optimizer, pending, step, learning_rate, momentum)?;
         if !gradient_norm.is_finite() {
             return self.stop_before_update(step, metrics.loss);
         }
@@ -165,24 +172,26 @@ impl Trainer<'_> {
 
     fn evaluate(&mut self) -> Result<()> {
         let Some(evaluation) = self.job.evaluate(self.step)? else { return Ok(()) };
+        self.progress.report_evaluation(self.step, &evaluation.metrics);
         if let Some(score) = evaluation.score {
             let best_score = Manifest::read_complete(&self.run_path.join(BEST_NAME)).and_then(|best| best.score);
             if best_score.is_none_or(|best_score| score > best_score) {
                 self.save_model(BEST_NAME, Some(score))?;
             }
         }
-        self.progress.report_evaluation(self.step, &evaluation.metrics);
         self.logs.evaluations.append(self.step, evaluation.metrics)?;
         self.step_start = Instant::now();
         Ok(())
     }
 
-    fn save_model(&self, name: &str, score: Option<f64>) -> Result<()> {
+    fn save_model(&mut self, name: &str, score: Option<f64>) -> Result<()> {
         let target = self.run_path.join(name);
         let result = StagingDirectory::create(&target).and_then(|staging| {
             self.job.save_model(staging.path(), name == FINAL_NAME)?;
             staging.publish(Manifest { score, ..Manifest::new(self.step) })
         });
-        result.with_context(|| format!("cannot write {}", target.display()))
+        result.with_context(|| format!("cannot write {}", target.display()))?;
+        self.job.handle_saved_model(name == FINAL_NAME);
+        Ok(())
     }
 }

@@ -1,11 +1,11 @@
 //! Hub names, against a mock server on the loopback interface.
 
 use std::fs;
-use std::io::{BufRead, BufReader, Write};
+use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::path::Path;
 use std::process::Command;
-use std::sync::mpsc::{Receiver, Sender, channel};
+use std::sync::mpsc::{Receiver, channel};
 
 use serde_json::json;
 use tempfile::{TempDir, tempdir};
@@ -13,7 +13,7 @@ use tempfile::{TempDir, tempdir};
 use crate::fixtures::*;
 
 const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
-const TOKEN: &str = "mock-token";
+pub const TOKEN: &str = "mock-token";
 
 /// Serves a sharded model as `owner/public` and, to a client with `TOKEN`, as `owner/private`, at revision `v1`.
 struct MockHub {
@@ -31,11 +31,12 @@ impl MockHub {
         write_json(&directory.join("model.safetensors.index.json"), &index);
         fs::write(directory.join("pytorch_model.bin"), "not needed").unwrap();
         write_rows(root.path().join("data.jsonl"), &create_chat_rows(1));
-        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let endpoint = format!("http://{}", listener.local_addr().unwrap());
         let (sender, downloads) = channel();
-        std::thread::spawn(move || {
-            listener.incoming().for_each(|stream| serve_request(&stream.unwrap(), &directory, &sender))
+        let endpoint = start_server(move |request| {
+            if request.method == "GET" {
+                sender.send(request.path.rsplit('/').next().unwrap().to_owned()).unwrap();
+            }
+            serve_file(request, &directory)
         });
         Self { root, endpoint, downloads }
     }
@@ -52,24 +53,51 @@ impl MockHub {
     }
 }
 
-fn serve_request(mut stream: &TcpStream, directory: &Path, downloads: &Sender<String>) {
-    let lines: Vec<_> =
-        BufReader::new(stream).lines().map(Result::unwrap).take_while(|line| !line.is_empty()).collect();
-    let parts: Vec<_> = lines[0].split([' ', '/']).collect();
-    let [method, "", "owner", repository, "resolve", revision, name, ..] = parts[..] else { panic!("{}", lines[0]) };
-    let is_authorized = repository == "public" || lines.iter().any(|line| line.ends_with(TOKEN));
+pub struct Request {
+    pub method: String,
+    pub path: String,
+    pub has_token: bool,
+    pub body: String,
+}
+
+/// The status, header lines that each end in CRLF, and the body.
+pub type Response = (u16, String, Vec<u8>);
+
+/// Serves HTTP on a thread, and returns the endpoint.
+pub fn start_server(respond: impl Fn(&Request) -> Response + Send + 'static) -> String {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let endpoint = format!("http://{}", listener.local_addr().unwrap());
+    std::thread::spawn(move || {
+        for mut stream in listener.incoming().map(Result::unwrap) {
+            let request = read_request(&stream);
+            let (status, headers, body) = respond(&request);
+            let headers = format!("{headers}Content-Length: {}\r\nConnection: close", body.len());
+            write!(stream, "HTTP/1.1 {status} Mock\r\n{headers}\r\n\r\n").unwrap();
+            stream.write_all(if request.method == "HEAD" { &[] } else { &body }).unwrap();
+        }
+    });
+    endpoint
+}
+
+fn read_request(stream: &TcpStream) -> Request {
+    let mut reader = BufReader::new(stream);
+    let lines: Vec<_> = (&mut reader).lines().map(Result::unwrap).take_while(|line| !line.is_empty()).collect();
+    let length = lines.iter().find_map(|line| line.to_lowercase().strip_prefix("content-length: ")?.parse().ok());
+    let body = std::io::read_to_string(reader.take(length.unwrap_or(0))).unwrap();
+    let [method, path] = [0, 1].map(|index| lines[0].split(' ').nth(index).unwrap().to_owned());
+    Request { method, path, has_token: lines.iter().any(|line| line.ends_with(TOKEN)), body }
+}
+
+pub fn serve_file(request: &Request, directory: &Path) -> Response {
+    let parts: Vec<_> = request.path.splitn(6, '/').collect();
+    let ["", "owner", repository, "resolve", revision, name] = parts[..] else { panic!("{}", request.path) };
     let (status, body) = match fs::read(directory.join(name)) {
-        _ if !is_authorized => (401, Vec::new()),
+        _ if repository != "public" && !request.has_token => (401, Vec::new()),
         Ok(body) if ["v1", COMMIT].contains(&revision) => (200, body),
         _ => (404, Vec::new()),
     };
     let commit = if revision == "main" { String::new() } else { format!("X-Repo-Commit: {COMMIT}\r\n") };
-    let headers = format!("{commit}ETag: \"{name}\"\r\nContent-Length: {}\r\nConnection: close", body.len());
-    write!(stream, "HTTP/1.1 {status} Mock\r\n{headers}\r\n\r\n").unwrap();
-    if method == "GET" {
-        downloads.send(name.to_owned()).unwrap();
-        stream.write_all(&body).unwrap();
-    }
+    (status, format!("{commit}ETag: \"{}\"\r\n", name.replace('/', "-")), body)
 }
 
 #[test]

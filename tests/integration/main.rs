@@ -18,6 +18,7 @@ mod opd;
 mod original;
 mod render;
 mod resume;
+mod rlcd;
 mod run_directory;
 mod sampling;
 mod stored_models;

@@ -8,14 +8,11 @@ use super::settings::OpdSettings;
 use crate::console::{print_line, print_warning};
 use crate::data::examples::{Example, ExampleSettings, load_examples};
 use crate::data::pipeline::TextPipeline;
-use crate::random::{Purpose, RandomKey};
+use crate::jobs::held_out::DefaultSplit;
 
-/// With fewer rows, none is held out by default.
-const MIN_ROW_COUNT: usize = 200;
-const DEFAULT_FRACTION: f64 = 0.05;
-const MAX_HELD_OUT_COUNT: usize = 64;
+const DEFAULT_SPLIT: DefaultSplit = DefaultSplit { fraction: 0.05, max_row_count: 64 };
 /// An accuracy needs more rows than a mean over tokens.
-const MAX_SCORED_HELD_OUT_COUNT: usize = 512;
+const SCORED_SPLIT: DefaultSplit = DefaultSplit { max_row_count: 512, ..DEFAULT_SPLIT };
 
 pub struct Dataset {
     /// Not empty.
@@ -41,8 +38,8 @@ impl Dataset {
         let held_out = if has_eval_data {
             load(&settings.eval_data, ExampleSettings { needs_completion: settings.lmbda == 0.0, ..shared })?
         } else {
-            let count = count_held_out_rows(training.len(), settings.eval_fraction, shared.answer_column.is_some());
-            take_random_rows(&mut training, count, settings.training.seed)
+            let split = if shared.answer_column.is_some() { SCORED_SPLIT } else { DEFAULT_SPLIT };
+            split.take_rows(&mut training, settings.eval_fraction, settings.training.seed)
         };
 
         let held_out_prompts: HashSet<u64> = held_out.iter().map(|example| example.prompt_hash).collect();
@@ -65,43 +62,5 @@ impl Dataset {
             let (fixed_prompt, completion) = example.get_fixed_sequence().unwrap_or_default();
             (prompt_length.max(example.prompt.len()).max(fixed_prompt.len()), completion_length.max(completion.len()))
         })
-    }
-}
-
-fn count_held_out_rows(row_count: usize, fraction: Option<f64>, is_scored: bool) -> usize {
-    // The factor keeps a product such as 0.07 x 100, which rounds to just above 7, from becoming 8.
-    let apply_fraction = |fraction: f64| (fraction * row_count as f64 * (1.0 - 1e-12)).ceil() as usize;
-    match fraction {
-        Some(fraction) => apply_fraction(fraction),
-        None if row_count < MIN_ROW_COUNT => 0,
-        None => {
-            apply_fraction(DEFAULT_FRACTION).min(if is_scored { MAX_SCORED_HELD_OUT_COUNT } else { MAX_HELD_OUT_COUNT })
-        }
-    }
-}
-
-/// Both parts keep their order.
-fn take_random_rows(examples: &mut Vec<Example>, count: usize, seed: u64) -> Vec<Example> {
-    let mut is_taken: Vec<bool> = (0..examples.len()).map(|index| index < count).collect();
-    RandomKey::derive(seed, Purpose::HeldOutRows, 0, 0, 0).shuffle(&mut is_taken);
-    let mut is_taken = is_taken.into_iter();
-    examples.extract_if(.., |_| is_taken.next() == Some(true)).collect()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn default_holds_out_a_twentieth_of_at_least_200_rows_up_to_a_limit() {
-        let row_counts = [199, 200, 201, 2000, 20_000];
-        assert_eq!(row_counts.map(|count| count_held_out_rows(count, None, false)), [0, 10, 11, 64, 64]);
-        assert_eq!(row_counts.map(|count| count_held_out_rows(count, None, true)), [0, 10, 11, 100, 512]);
-    }
-
-    #[test]
-    fn explicit_fraction_rounds_up_and_has_no_limit() {
-        let cases = [(100, 0.07), (10, 0.01), (2000, 0.5), (2000, 0.0)];
-        assert_eq!(cases.map(|(count, fraction)| count_held_out_rows(count, Some(fraction), false)), [7, 1, 1000, 0]);
     }
 }

@@ -3,7 +3,6 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use rayon::prelude::*;
 
 use super::dataset::Dataset;
 use super::settings::OpdSettings;
@@ -60,10 +59,7 @@ impl Inputs {
             ("--data", list_data_files(&settings.sampling.data)?),
             ("--eval-data", list_data_files(&settings.eval_data)?),
         ];
-        let paths: Vec<_> =
-            groups.iter().flat_map(|(flag, paths)| paths.iter().map(move |path| (flag, path))).collect();
-        let mut files: Vec<_> =
-            paths.par_iter().map(|(flag, path)| InputFile::read(flag, path)).collect::<Result<_>>()?;
+        let mut files = InputFile::read_groups(&groups)?;
         // A pipe cannot be read again, so the tokens stand for its content.
         for file in files.iter_mut().filter(|file| !file.path.is_file()) {
             for example in self.dataset.training.iter().chain(&self.dataset.held_out) {

@@ -2,8 +2,11 @@
 
 mod batch;
 pub mod config;
+pub mod config_file;
+pub mod directory;
 mod head;
 pub mod layout;
+pub mod stored;
 
 use std::ops::Range;
 

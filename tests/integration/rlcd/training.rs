@@ -1,0 +1,147 @@
+//! Schedules, evaluation, resuming, and the original's command line.
+
+use super::*;
+use crate::workspace::assert_close;
+
+#[test]
+fn the_schedule_spans_exactly_the_steps_that_are_taken() {
+    let workspace = create_workspace(9);
+    // Ten steps put the peak on the first; the data has five steps, of which the last is partial.
+    for (run, flags) in [("epochs", "--epochs 2"), ("steps", "--max-steps 10")] {
+        train_model(&workspace, run, &format!("--batch-size 2 {flags}"));
+        let rates = workspace.read_column(&format!("{run}/metrics.jsonl"), "lr");
+        assert!(rates.len() == 10 && rates.is_sorted_by(|first, second| first > second), "{rates:?}");
+        assert_close(&[rates[0], rates[9]], &[1e-3, 1e-6], 1e-9);
+        assert_eq!(workspace.read_column(&format!("{run}/metrics.jsonl"), "item_count")[3..6], [6.0, 3.0, 6.0]);
+    }
+    for flags in ["--group 1", "--sigma 0", "--dropout 1"] {
+        assert_eq!(create_rlcd_command(&workspace, flags).output().unwrap().status.code(), Some(2), "{flags}");
+    }
+}
+
+#[test]
+fn option_shuffling_and_dropout_change_each_step_and_never_the_evaluation() {
+    let workspace = create_workspace(4);
+    let mut evaluation_losses = Vec::new();
+    for (flags, is_random) in [("--no-augment --dropout 0", false), ("--no-augment", true), ("--dropout 0", true)] {
+        train_model(
+            &workspace,
+            "run",
+            &format!("--overwrite --gold gold.jsonl --lr 0 --epochs 2 --no-shuffle {flags}"),
+        );
+        let losses = workspace.read_column("run/metrics.jsonl", "loss");
+        assert_eq!(losses[0] != losses[1], is_random, "{flags}");
+        evaluation_losses.extend(workspace.read_column("run/eval.jsonl", "eval_loss"));
+    }
+    assert_close(&evaluation_losses, &[evaluation_losses[0]; 6], 1e-12);
+}
+
+#[test]
+fn evaluation_agrees_with_the_logits_of_predict() {
+    let workspace = create_workspace(30);
+    let report = &collect_rows(&workspace, &format!("rlcd {INPUT_FLAGS} --eval-only"))[0];
+    assert!(!workspace.join("runs").exists());
+    let (rows, records) = (collect_rows(&workspace, &format!("predict {INPUT_FLAGS}")), create_records(0..30));
+    let mut mean_nll = 0.0;
+    for (name, labels) in [("team", json!(TEAMS)), ("size", json!([0, 1, 2])), ("late", json!([false, true]))] {
+        let [mut accuracy, mut nll, mut brier] = [0.0; 3];
+        for (row, record) in rows.iter().zip(&records) {
+            let (answer, expected) = (&row["answers"][name], &record["expected"][name]);
+            let index = labels.as_array().unwrap().iter().position(|label| label == expected).unwrap();
+            let weights: Vec<_> = parse_numbers(&answer["logits"]).into_iter().map(f64::exp).collect();
+            let probabilities: Vec<_> = weights.iter().map(|weight| weight / weights.iter().sum::<f64>()).collect();
+            accuracy += f64::from(answer["answer"] == *expected) / 30.0;
+            nll -= probabilities[index].ln() / 30.0;
+            brier += (probabilities.iter().map(|value| value * value).sum::<f64>() - 2.0 * probabilities[index] + 1.0)
+                / 30.0;
+        }
+        let metrics = &report["questions"][name];
+        let actual = parse_numbers(&json!(["n", "acc", "nll", "brier"].map(|key| &metrics[key])));
+        assert_close(&actual, &[30.0, accuracy, nll, brier], 1e-5);
+        assert_eq!([metrics.get("pm1").is_some(), metrics.get("auc").is_some()], [name == "size", name == "late"]);
+        mean_nll += nll / 3.0;
+    }
+    assert_close(&[report["eval_loss"].as_f64().unwrap()], &[mean_nll], 1e-5);
+}
+
+#[test]
+fn a_constant_answer_has_no_rank_correlation_and_gets_a_warning() {
+    let workspace = create_workspace(12);
+    workspace.edit_weights("laya", |tensors| {
+        tensors.iter_mut().filter(|tensor| tensor.name == "scorer.3.weight").for_each(|tensor| tensor.values.fill(0.0));
+    });
+    let warnings = train_model(&workspace, "run", "--eval-only");
+    assert_contains(&warnings, &["never predicts 5 held-out labels", "team=green"]);
+    assert!(!workspace.join("run/final").exists());
+    let questions = &read_rows(&workspace.join("run/eval.jsonl"))[0]["questions"];
+    let size = &questions["size"];
+    assert_eq!(
+        json!([size["rho"], size["recall"], questions["late"]["auc"]]),
+        json!([null, {"0": 1.0, "1": 0.0, "2": 0.0}, 0.5])
+    );
+    let actual = parse_numbers(&json!(["acc", "majority_accuracy", "pm1", "macro_f1", "ece"].map(|key| &size[key])));
+    assert_close(&actual, &[0.5, 0.5, 0.75, 2.0 / 9.0, 1.0 / 6.0], 1e-9);
+}
+
+#[test]
+fn the_last_evaluation_can_be_best_and_a_tie_keeps_the_earlier() {
+    let workspace = create_workspace(90);
+    let get_best_step = |run: &str| read_json(&workspace.join(run).join("best/retort.json"))["step"].clone();
+    train_model(&workspace, "run", "--gold gold.jsonl --batch-size 6 --max-steps 90 --best-metric nll");
+    let losses = workspace.read_column("run/eval.jsonl", "eval_loss");
+    assert!(losses[1] < 0.8 * losses[0], "{losses:?}");
+    assert_eq!(get_best_step("run"), 90);
+    assert_eq!(read_config(&workspace, "run/best"), read_config(&workspace, "run/final"));
+    train_model(&workspace, "tie", "--gold gold.jsonl --max-steps 1 --lr 0");
+    assert_eq!(get_best_step("tie"), 0);
+}
+
+#[test]
+fn a_resumed_run_has_the_bits_of_an_uninterrupted_one() {
+    let workspace = create_workspace(9);
+    write_encoder(&workspace.join("bare"), true);
+    for model_flags in ["--group 4 --freeze 1", "--model bare"] {
+        let flags =
+            format!("--gold gold.jsonl --batch-size 2 --epochs 2 --eval-every 3 --max-checkpoints 3 {model_flags}");
+        train_model(&workspace, "expected", &format!("{flags} --overwrite"));
+        train_model(&workspace, "run", &format!("{flags} --overwrite"));
+        for checkpoint in ["step-6", "step-3"] {
+            assert_contains(
+                &train_model(&workspace, "run", &format!("{flags} --resume run/{checkpoint}")),
+                &["resuming"],
+            );
+            workspace.assert_same_run("run", "expected");
+        }
+        for (changed, expected) in [("run/step-4", "does not exist"), ("run/step-3 --dropout 0", "--dropout was 0.1")] {
+            expect_failure(
+                &mut create_rlcd_command(&workspace, &format!("{flags} --out run --resume {changed}")),
+                &[expected],
+            );
+        }
+    }
+}
+
+#[test]
+fn the_originals_command_line_runs() {
+    let workspace = create_workspace(8);
+    write_encoder(&workspace.join("snapshot/multilingual"), false);
+    let original = "rlcd --data data.jsonl --gold gold.jsonl --questions questions.json --n 6 --batch 2 --group 32 \
+        --lr 1e-3 --stage 2 --report 1 --chars 90 --history history.jsonl";
+    let create_original_command = |flags: &str| {
+        let mut command = create_cpu_command(&workspace, &format!("{original} {flags}"));
+        command.env("LAYA_SNAP", "snapshot");
+        command
+    };
+    assert_contains(&expect_success(&mut create_original_command("--save run/")).1, &["objective rlcd", "--history"]);
+    let flags = "--eval-data gold.jsonl --max-records 6 --batch-size 2 --objective rlcd --eval-every 2 --max-len 90";
+    train_model(&workspace, "expected", flags);
+    workspace.assert_same_run("run", "expected");
+    expect_success(create_original_command("--save resumed").env("LAYA_RESUME", "run/step-2"));
+    workspace.assert_same_run("resumed", "expected");
+    let losses = workspace.read_column("run/eval.jsonl", "eval_loss");
+    for (flags, expected) in [("--init run/final", losses[2]), ("--resume run/step-2 --save run", losses[1])] {
+        let rows = parse_rows(&expect_success(&mut create_original_command(&format!("--eval-only {flags}"))).0);
+        assert_close(&[rows[0]["eval_loss"].as_f64().unwrap()], &[expected], 1e-5);
+    }
+    workspace.assert_same_run("run", "expected");
+}
