@@ -5,6 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
+use icu_normalizer::ComposingNormalizerBorrowed;
 use serde_json::Value;
 
 use crate::data::python_json::JsonStyle;
@@ -51,7 +52,7 @@ pub fn format_text(value: &Value) -> String {
 
 /// Returns the form in which two spellings of a label or a column name are compared.
 pub fn normalize_name(name: &str) -> String {
-    name.trim().to_lowercase()
+    ComposingNormalizerBorrowed::new_nfc().normalize(name.trim()).to_lowercase()
 }
 
 /// Reads an object of definitions by name.
@@ -129,7 +130,7 @@ impl Question {
         Ok(Self { name: name.to_owned(), kind, prompt, labels, options, definition: definition.clone() })
     }
 
-    /// Prefers the exact spelling, and otherwise accepts the only label that differs in case or outer spaces.
+    /// Prefers the exact spelling, and otherwise accepts the only label that differs in case, outer spaces or Unicode form.
     fn find_label(&self, label: &str) -> Result<usize> {
         if let Some(index) = self.labels.iter().position(|other| other == label) {
             return Ok(index);

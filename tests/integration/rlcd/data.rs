@@ -147,6 +147,7 @@ fn csv_files_are_read_as_spreadsheets_save_them() {
     ] {
         assert_eq!(render_table(content), expected, "{content:?}");
     }
+    assert_eq!(render_table("text,label\na,\u{e9}\nb,x\nc,e\u{301}\n")[2]["target"], json!([1.0, 0.0]));
 }
 
 #[test]
