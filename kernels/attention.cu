@@ -24,7 +24,7 @@ __device__ void apply_attention(const AttentionParams<T>& params) {
     stream.for_each_step(task, [&](Span positions, const T* keys, const T* values) {
         const ScoreDropout<Tiles> dropout(params.dropout, task, positions, task.head, true);
         auto scores = queries.multiply_transposed(keys);
-        mask_scores<Tiles>(scores, task.mask, task.warp_rows, positions);
+        mask_scores<true, Tiles>(scores, task.mask, task.warp_rows, positions);
         float step_maxima[kRowCount] = {}, corrections[kRowCount];
         scores.for_each([&](float score, int row, int column) {
             step_maxima[row] = column == 0 ? score : fmaxf(step_maxima[row], score);

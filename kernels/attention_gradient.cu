@@ -59,7 +59,7 @@ __device__ void backpropagate_queries(const AttentionParams<T>& params) {
     stream.for_each_step(task, [&](Span positions, const T* keys, const T* values) {
         const ScoreDropout<Tiles> dropout(params.dropout, task, positions, task.head, true);
         auto scores = queries.multiply_transposed(keys);
-        mask_scores<Tiles>(scores, task.mask, task.warp_rows, positions);
+        mask_scores<true, Tiles>(scores, task.mask, task.warp_rows, positions);
         auto score_gradients = gradients.multiply_transposed(values);
         score_gradients.for_each([&](float& gradient, int row, int column) {
             gradient = compute_exp2(fmaf(scores(row, column), scale, -log_sums[row])) *
@@ -128,7 +128,7 @@ __device__ void backpropagate_keys_and_values(const AttentionParams<T>& params) 
             const QueryStage<Tiles>& stage = stages[stage_index];
             const ScoreDropout<Tiles> dropout(params.dropout, task, positions, step_head, false);
             auto scores = keys.multiply_transposed(stage.queries);
-            mask_scores<Tiles>(scores, task.mask, task.warp_rows, positions);
+            mask_scores<false, Tiles>(scores, task.mask, task.warp_rows, positions);
             const auto read_column = [&](const float* values, int column) {
                 const float2 pair = *reinterpret_cast<const float2*>(values + scores.get_column(column / 2 * 2));
                 return column % 2 ? pair.y : pair.x;

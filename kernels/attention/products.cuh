@@ -165,18 +165,24 @@ __device__ void accumulate_product(HeadSums<Tiles>& sums, Scores<Tiles>& weights
 
 // Masks the scores of the warp's `rows` against the streamed `columns`. Only tiles on an edge of the band pay for it.
 // A window may hide a whole step from a row, so a masked score is minus infinity: below any running maximum.
-template <typename Tiles>
+template <bool kAreRowsQueries, typename Tiles>
 __device__ void mask_scores(Scores<Tiles>& scores, const BandMask& mask, Span rows, Span columns) {
-    if (mask.is_all_visible(rows, columns)) return;
-    // Bounds relative to the lane's first column and row, so that each element compares them with constants.
+    // Bounds are relative to the lane's first element, so that they are compared with constants, many of them equal.
     const int first_column = columns.begin + scores.get_column(0);
-    const int diagonal = rows.begin + scores.get_row(0) - first_column;
-    const int first = diagonal - mask.before, last = diagonal + mask.after,
-              limit = mask.column_count - 1 - first_column;
-    scores.for_each([&](float& score, int row, int column) {
-        const int row_offset = scores.get_row_offset(row), offset = scores.get_column_offset(column);
-        if (offset - row_offset < first || offset > min(last + row_offset, limit)) score = -INFINITY;
-    });
+    if (!mask.is_within_band(rows, columns)) {
+        const int diagonal = rows.begin + scores.get_row(0) - first_column;
+        scores.for_each([&](float& score, int row, int column) {
+            const int offset = scores.get_column_offset(column) - scores.get_row_offset(row);
+            if (offset < diagonal - mask.before || offset > diagonal + mask.after) score = -INFINITY;
+        });
+    }
+    // A key past the end of the sequence would add to the softmax's sum, unless a causal band has hidden it.
+    // Such a query adds nothing to any sum.
+    if (kAreRowsQueries && mask.after > 0 && columns.end > mask.column_count) {
+        scores.for_each([&](float& score, int, int column) {
+            if (scores.get_column_offset(column) >= mask.column_count - first_column) score = -INFINITY;
+        });
+    }
 }
 
 // The dropout of one step's scores, which does nothing unless `Tiles::kHasDropout`.

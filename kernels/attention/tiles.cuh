@@ -84,8 +84,8 @@ struct BandMask {
         return {max(rows.begin - before, 0), min(rows.end + after, column_count)};
     }
 
-    __device__ bool is_all_visible(Span rows, Span columns) const {
-        return columns.begin >= rows.end - 1 - before && columns.end <= min(rows.begin + 1 + after, column_count);
+    __device__ bool is_within_band(Span rows, Span columns) const {
+        return columns.begin >= rows.end - 1 - before && columns.end <= rows.begin + 1 + after;
     }
 
     // `columns` must start within the sequence.
