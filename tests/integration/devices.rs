@@ -210,3 +210,10 @@ fn sizes_past_the_kernels_limits_are_rejected_at_load() {
         expect_failure(&mut command, &[&format!("error: {key} is {size}"), "--device cpu"]);
     }
 }
+
+#[test]
+#[ignore = "needs 10 GB of memory, and interprets 2.5e9 logits"]
+fn logit_rows_past_32_bit_offsets_give_what_they_give_alone() {
+    let (report, _) = expect_success(&mut create_emulated_command(".", "", "verify --large"));
+    assert_contains(&report, &["divergence/64-bit-offsets", "cases passed"]);
+}
