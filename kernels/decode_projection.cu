@@ -244,9 +244,9 @@ __device__ inline void run_projection(const ProjectionParams& params) {
     for (int index = 0; index < kOutputCount; ++index) {
         const int row = first_row + get_local_row(index);
         if (!has_output(index)) continue;
-        if (is_residual) addends[index] = params.residual[int64_t{row} * unit_count + matrix_row];
+        if (is_residual) addends[index] = __ldcg(params.residual + int64_t{row} * unit_count + matrix_row);
         if (params.epilogue == Epilogue::kSample && !params.is_greedy) {
-            addends[index] = generate_gumbel_noise(params.rows[row], matrix_row);
+            addends[index] = generate_gumbel_noise(load_row(params.rows + row), matrix_row);
         }
     }
 

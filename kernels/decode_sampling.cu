@@ -168,7 +168,7 @@ static_assert(sizeof(AdvanceRowsParams) == 88);
 // One block per row: appends the sampled token, and embeds it as the first layer's input.
 template <typename T>
 __device__ inline void advance_rows(const AdvanceRowsParams& params) {
-    DecodeRow row = params.rows[blockIdx.x];
+    DecodeRow row = load_row(params.rows + blockIdx.x);
     wait_for_previous_kernel();
     const bool has_sample = params.has_sample && !row.is_finished();
     if (has_sample) row.token = get_argmax_index(params.samples[blockIdx.x]);

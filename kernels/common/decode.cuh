@@ -18,6 +18,13 @@ struct DecodeRow {
 };
 static_assert(sizeof(DecodeRow) == 24);
 
+// Reads from L2. Before `wait_for_previous_kernel`, nothing promises that L1 has dropped an earlier token's row.
+__device__ inline DecodeRow load_row(const DecodeRow* row) {
+    const auto* words = reinterpret_cast<const uint2*>(row);
+    const uint2 input = __ldcg(words), counts = __ldcg(words + 1), key = __ldcg(words + 2);
+    return {input.x, input.y, counts.x, counts.y, {key.x, key.y}};
+}
+
 // Weights that a later kernel streams.
 struct PrefetchRange {
     const char* address;

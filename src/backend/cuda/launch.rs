@@ -156,8 +156,10 @@ impl Launcher {
 
     fn capture_graph(&self, launches: Vec<Launch>, repeat_count: usize) -> Result<Graph> {
         let stream = self.context.stream;
-        // PTX for an older architecture has no `griddepcontrol`.
-        let is_dependent = self.context.limits.architecture >= 90 && ARCHITECTURES.iter().any(|&built| built >= 90);
+        // PTX for an older architecture has no `griddepcontrol`, and graphs have had such edges since CUDA 12.3.
+        let is_dependent = self.context.limits.architecture >= 90
+            && ARCHITECTURES.iter().any(|&built| built >= 90)
+            && self.context.driver_version >= 12030;
         // SAFETY: the capture is ended on every path, and the graph is destroyed once, after its last use.
         unsafe {
             result::stream::begin_capture(stream, sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)?;
