@@ -191,9 +191,10 @@ __device__ inline void run_attention(const DecodeAttentionParams& params) {
 
     prefetch_to_l2(params.prefetch);
     // A finished row has no cache to read or to append to. It attends to its own token, so its numbers stay finite.
-    const DecodeRow state = load_row(params.rows + row);
-    const bool is_finished = state.is_finished();
-    const int position = is_finished ? 0 : state.position;
+    // From L2, as in `load_row`, but one field at a time: at head dimension 128 the registers are full.
+    const DecodeRow* state = params.rows + row;
+    const bool is_finished = __ldcg(&state->generated_count) >= __ldcg(&state->max_generated_count);
+    const int position = is_finished ? 0 : __ldcg(&state->position);
     const int first_key = (warp * gridDim.z + split) * kTileKeyCount;
     int remaining_count = position - first_key;  // cached keys from the start of the warp's tile
     KvTile<T, kHeadDim> tile;
