@@ -66,7 +66,7 @@ def create_parts(binary: str, is_rehearsal: bool, skips_peers: bool) -> list[Par
         *(
             Part(
                 f"eager {name}",
-                [*peer, name, "--device", "cuda", *sizes],
+                [*peer, name, "--peers", "eager", "--device", "cuda", *sizes],
                 120,
                 skip_reason=peer_problem or size_problems[name],
             )
@@ -124,8 +124,8 @@ def summarize_outcome(outcome: Outcome) -> str:
         return outcome.output.strip().rpartition("\n")[2]
     if report.get("is_emulated"):
         return "on the emulator, so not timed"
-    if report.get("ratio"):
-        return f"{report['eager']['step_seconds'] * 1e3:.1f} ms a step: retort is {report['ratio']:.1f}x as fast"
+    if report.get("comparisons") and "ratio" in (eager := report["comparisons"][0]["peers"]["eager"]):
+        return f"{eager['step_seconds'] * 1e3:.1f} ms a step: retort is {eager['ratio']:.1f}x as fast"
     if report.get("workloads"):
         workload = report["workloads"][0]
         step, token = workload["step_seconds"] * 1e3, workload.get("decode_microseconds_per_token")

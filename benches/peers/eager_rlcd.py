@@ -1,21 +1,16 @@
-"""RLCD in eager PyTorch: transformers' ModernBERT, padded batches, autocast and default AdamW.
+"""RLCD in eager PyTorch: transformers' ModernBERT, padded batches, autocast and default AdamW."""
 
-A workload is the `workload` object of a `retort bench --json` report. As a script, this replays the steps in a
-directory that holds `workload.json`, `token_ids.json` and `model.safetensors`, and prints each step's results.
-"""
-
-import argparse
-import json
 from pathlib import Path
 
 import torch
-from measurement import JsonObject, create_report, read_clock, update_weights
+from eager_update import update_weights
+from measurement import REPLAY_SETTINGS, Metrics, Settings
+from rlcd_steps import QUESTION_TYPE_COUNT, compute_loss, create_labels, measure_training, pad_rows, replay_training
 from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import ModernBertConfig, ModernBertModel
-
-SCORE_TYPE = 1
+from workloads import JsonObject
 
 
 class PaddedLaya(nn.Module):
@@ -37,7 +32,7 @@ class PaddedLaya(nn.Module):
         self.encoder = ModernBertModel(encoder_config)
         if recomputes:
             self.encoder.gradient_checkpointing_enable()
-        self.type_emb = nn.Embedding(3, size)
+        self.type_emb = nn.Embedding(QUESTION_TYPE_COUNT, size)
         layers = (
             nn.TransformerEncoderLayer(size, size // 64, 4 * size, dropout, batch_first=True, norm_first=True)
             for _ in range(config["head_layer_count"])
@@ -56,73 +51,33 @@ class PaddedLaya(nn.Module):
         return self.scorer(hidden.take_along_dim(batch["marker_positions"][..., None], 1)).squeeze(-1)
 
 
-def create_batch(items: list[JsonObject], token_ids: list[list[int]]) -> dict[str, Tensor]:
-    columns: JsonObject = {
-        "token_ids": token_ids,
-        "token_mask": [[True] * len(row) for row in token_ids],
-        "marker_positions": [item["marker_positions"] for item in items],
-        "targets": [item["target"] for item in items],
-        "option_mask": [[True] * len(item["target"]) for item in items],
-    }
-    batch = {
-        name: nn.utils.rnn.pad_sequence([torch.tensor(row) for row in rows], batch_first=True)
-        for name, rows in columns.items()
-    }
-    return batch | {"question_types": torch.tensor([item["question_type"] for item in items])}
-
-
-def compute_loss(logits: Tensor, batch: dict[str, Tensor]) -> Tensor:
-    """Returns the mean loss of `--objective proper`."""
-    mask, targets = batch["option_mask"], batch["targets"]
-    log_probabilities = logits.float().masked_fill(~mask, -1e4).log_softmax(-1)
-    probabilities = log_probabilities.exp()
-    spherical_score = (targets * probabilities).sum(-1) / probabilities.norm(dim=-1)
-    ranked_score = ((probabilities - targets).cumsum(-1).square() * mask).sum(-1) / (mask.sum(-1) - 1)
-    is_ordinal = batch["question_types"] == SCORE_TYPE
-    return -((targets * log_probabilities).sum(-1) + 0.5 * spherical_score - ranked_score * is_ordinal).mean()
-
-
 class Trainer:
-    """The model has float32 weights; `dtype` is that of autocast."""
+    """The model has float32 weights; `settings.dtype` is that of autocast."""
 
-    def __init__(self, workload: JsonObject, device: torch.device, dtype: torch.dtype, recomputes: bool) -> None:
-        self.device = device
+    def __init__(self, workload: JsonObject, settings: Settings) -> None:
+        self.device = device = settings.device
         with device:
-            self.model = PaddedLaya(workload["model"], workload["dropout"], recomputes).train()
+            self.model = PaddedLaya(workload["model"], workload["dropout"], settings.recomputes).train()
         self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=workload["learning_rate"])
-        self.autocast = torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16)
+        self.autocast = torch.autocast(device.type, torch.bfloat16, enabled=settings.dtype == torch.bfloat16)
+        self.labels = create_labels(workload["items"], device)
+        self.token_mask = pad_rows([[True] * item["length"] for item in workload["items"]]).to(device)
 
-    def train_on_batch(self, host_batch: dict[str, Tensor]) -> dict[str, float]:
-        batch = {name: tensor.to(self.device) for name, tensor in host_batch.items()}
+    def train_on_items(self, token_ids: list[Tensor]) -> Metrics:
+        tokens = {"token_ids": pad_rows(token_ids).to(self.device), "token_mask": self.token_mask}
         with self.autocast:
-            logits = self.model(batch)
-        return update_weights(self.model, self.optimizer, {"loss": compute_loss(logits, batch)})
+            logits = self.model(self.labels | tokens)
+        loss = compute_loss(logits, self.labels)
+        loss.backward()
+        return update_weights(self.model, self.optimizer, {"loss": loss})
 
 
-def measure_workload(
-    workload: JsonObject, device: torch.device, dtype: torch.dtype, step_counts: tuple[int, int], recomputes: bool
-) -> JsonObject:
-    """`step_counts` has the warm-up steps and the timed ones."""
-    torch.manual_seed(0)
-    trainer, items, steps = Trainer(workload, device, dtype, recomputes), workload["items"], []
-    for _ in range(sum(step_counts)):
-        token_ids = [torch.randint(workload["model"]["vocab_size"], (item["length"],)).tolist() for item in items]
-        batch, start = create_batch(items, token_ids), read_clock(device)
-        metrics = trainer.train_on_batch(batch)
-        steps.append({"seconds": read_clock(device) - start, **metrics})
-    return create_report(steps, step_counts[0], device) | {"recomputes_activations": recomputes}
+def measure_workload(workload: JsonObject, settings: Settings) -> JsonObject:
+    report = measure_training(Trainer(workload, settings).train_on_items, workload, settings)
+    return report | {"recomputes_activations": settings.recomputes}
 
 
-def replay_steps(directory: Path) -> list[dict[str, float]]:
-    workload = json.loads((directory / "workload.json").read_text())
-    trainer = Trainer(workload, torch.device("cpu"), torch.float32, recomputes=True)
-    tensors = load_file(directory / "model.safetensors")
+def replay_steps(workload: JsonObject, directory: Path) -> list[Metrics]:
+    trainer, tensors = Trainer(workload, REPLAY_SETTINGS), load_file(directory / "model.safetensors")
     trainer.model.load_state_dict({name: tensors[name] for name in trainer.model.state_dict()})
-    steps = json.loads((directory / "token_ids.json").read_text())
-    return [trainer.train_on_batch(create_batch(workload["items"], token_ids)) for token_ids in steps]
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("directory", type=Path)
-    print(json.dumps(replay_steps(parser.parse_args().directory)))
+    return replay_training(trainer.train_on_items, directory)

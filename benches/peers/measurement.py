@@ -1,25 +1,31 @@
-"""What the peers share: the update, the clock and the report."""
+"""What the peers share: the settings, the clock and the report."""
 
+import math
 import statistics
 import time
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 import torch
-import transformers
-from torch import Tensor, nn
-
-JsonObject = dict[str, Any]
+from workloads import JsonObject
 
 MAX_GRADIENT_NORM = 1.0
 
+Metrics = dict[str, float]
 
-def update_weights(model: nn.Module, optimizer: torch.optim.Optimizer, metrics: dict[str, Tensor]) -> dict[str, float]:
-    """Takes one step on `metrics["loss"]`, and returns the metrics with the gradient's norm."""
-    metrics["loss"].backward()
-    metrics["gradient_norm"] = nn.utils.clip_grad_norm_(model.parameters(), MAX_GRADIENT_NORM)
-    optimizer.step()
-    optimizer.zero_grad()
-    return {name: value.item() for name, value in metrics.items()}
+
+@dataclass(frozen=True)
+class Settings:
+    device: torch.device
+    dtype: torch.dtype
+    warmup_step_count: int = 0
+    step_count: int = 1
+    recomputes: bool = False
+    # Why each of these compilation jobs failed. The tuned peer skips their variants.
+    failed_jobs: dict[str, str] = field(default_factory=dict)
+
+
+REPLAY_SETTINGS = Settings(torch.device("cpu"), torch.float32, recomputes=True)
 
 
 def read_clock(device: torch.device) -> float:
@@ -28,18 +34,29 @@ def read_clock(device: torch.device) -> float:
     return time.perf_counter()
 
 
-def create_report(steps: list[dict[str, float]], warmup_step_count: int, device: torch.device) -> JsonObject:
+def measure_seconds(function: Callable[[], object], device: torch.device) -> float:
+    start = read_clock(device)
+    function()
+    return read_clock(device) - start
+
+
+def describe_error(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}"[:2000]
+
+
+def create_report(steps: list[Metrics], settings: Settings) -> JsonObject:
     """Returns the median of each time after the warm-up, under the keys of retort's report."""
+    if not all(math.isfinite(value) for step in steps for value in step.values()):
+        raise ArithmeticError(f"a metric is not finite: {steps}")
+    timed_steps, device = steps[settings.warmup_step_count :], settings.device
     medians = {
-        "step_seconds" if key == "seconds" else key: statistics.median(step[key] for step in steps[warmup_step_count:])
+        "step_seconds" if key == "seconds" else key: statistics.median(step[key] for step in timed_steps)
         for key in steps[0]
         if key.endswith("seconds")
     }
     return {
-        "torch_version": torch.__version__,
-        "transformers_version": transformers.__version__,
         **medians,
         "peak_bytes": torch.cuda.max_memory_reserved(device) if device.type == "cuda" else None,
-        "warmup_step_count": warmup_step_count,
+        "warmup_step_count": settings.warmup_step_count,
         "steps": steps,
     }

@@ -1,4 +1,4 @@
-//! `retort bench`, `retort verify` without a GPU, and the PyTorch peer.
+//! `retort bench`, `retort verify` without a GPU, and the PyTorch peers.
 
 use std::path::Path;
 use std::process::Command;
@@ -86,7 +86,7 @@ fn verify_fails_without_a_gpu_or_a_matching_case() {
 
 #[test]
 #[ignore = "needs PyTorch"]
-fn peer_gives_our_losses_on_the_same_weights_and_rollouts() {
+fn opd_peers_give_our_losses_on_the_same_weights_and_rollouts() {
     let device = Device::new(Rc::new(CpuBackend::new()), DType::F32, false);
     for name in ["opd", "opd-smol"] {
         // At this learning rate, the later steps also show whether the updates agree.
@@ -109,21 +109,21 @@ fn peer_gives_our_losses_on_the_same_weights_and_rollouts() {
             write_json(&directory.path().join(name).join("config.json"), &json!(config));
         }
         let steps = report.steps.iter().map(|step| (&step.token_ids, [step.loss, step.gradient_norm]));
-        expect_equal_peer_steps("eager_opd.py", directory.path(), json!(workload), steps.collect());
+        expect_equal_peer_steps(&["eager", "tuned"], directory.path(), json!(workload), steps.collect());
     }
 }
 
 #[test]
 #[ignore = "needs PyTorch"]
-fn rlcd_peer_gives_our_losses_on_the_same_weights_and_items() {
+fn rlcd_peers_give_our_losses_on_the_same_weights_and_items() {
     let device = Device::new(Rc::new(CpuBackend::new()), DType::F32, false);
-    // The peer's dropout has other masks.
+    // The peers' dropout has other masks.
     let workload = RlcdWorkload { dropout: 0.0, ..RlcdWorkload::find("rlcd", Some(2), Some(200), Some(2)).unwrap() };
     let report = rlcd::measure_workload(&device, &workload, PEER_SETTINGS).unwrap();
     let directory = tempfile::tempdir().unwrap();
     write_weights(directory.path(), create_layout(&workload.model), Role::Student);
     let steps = report.steps.iter().map(|step| (&step.token_ids, [step.loss, step.gradient_norm]));
-    expect_equal_peer_steps("eager_rlcd.py", directory.path(), json!(workload), steps.collect());
+    expect_equal_peer_steps(&["eager", "tuned"], directory.path(), json!(workload), steps.collect());
 }
 
 fn write_weights(directory: &Path, layout: ParameterLayout, role: Role) {
@@ -135,38 +135,44 @@ fn write_weights(directory: &Path, layout: ParameterLayout, role: Role) {
 }
 
 /// Each step has its token ids, and our loss and gradient norm.
-fn expect_equal_peer_steps(script: &str, directory: &Path, workload: Value, steps: Vec<(&Vec<Vec<u32>>, [f64; 2])>) {
+fn expect_equal_peer_steps(peers: &[&str], directory: &Path, workload: Value, steps: Vec<(&Vec<Vec<u32>>, [f64; 2])>) {
     write_json(&directory.join("workload.json"), &workload);
     write_json(&directory.join("token_ids.json"), &steps.iter().map(|(token_ids, _)| json!(token_ids)).collect());
-    let (stdout, _) = expect_success(create_peer_command(script).arg(directory));
-    let peer_steps: Vec<Value> = serde_json::from_str(&stdout).unwrap();
-    assert_eq!(peer_steps.len(), PEER_SETTINGS.step_count);
-    for ((_, values), peer_step) in steps.into_iter().zip(&peer_steps) {
-        for (key, value) in ["loss", "gradient_norm"].into_iter().zip(values) {
-            let expected = peer_step[key].as_f64().unwrap();
-            assert!(
-                (value / expected - 1.0).abs() < 1e-3,
-                "{} {key}: expected {expected}, got {value}",
-                workload["name"]
-            );
+    for peer in peers {
+        expect_success(create_peer_command("run_peer.py").args(["replay", peer]).arg(directory));
+        let peer_steps = read_json(&directory.join("steps.json"));
+        assert_eq!(peer_steps.as_array().unwrap().len(), PEER_SETTINGS.step_count);
+        for (index, (_, values)) in steps.iter().enumerate() {
+            for (key, value) in ["loss", "gradient_norm"].into_iter().zip(values) {
+                let (name, expected) = (&workload["name"], peer_steps[index][key].as_f64().unwrap());
+                assert!((value / expected - 1.0).abs() < 1e-3, "{peer} {name} {key}: expected {expected}, got {value}");
+            }
         }
     }
+}
+
+fn run_comparison(script: &str, arguments: &str) -> Value {
+    let directory = tempfile::tempdir().unwrap();
+    let mut command = create_peer_command(script);
+    command.current_dir(&directory).arg(env!("CARGO_BIN_EXE_retort")).args(arguments.split_whitespace());
+    expect_success(command.args(["--json", "report.json"]));
+    read_json(&directory.path().join("report.json"))
 }
 
 #[test]
 #[ignore = "needs PyTorch"]
 fn compare_script_runs_both_sides() {
-    for name in ["opd", "rlcd"] {
-        let directory = tempfile::tempdir().unwrap();
-        let arguments = format!("{name} {SMALL_SIZES} --device cpu --steps 1 --json report.json");
-        let mut command = create_peer_command("compare.py");
-        expect_success(
-            command.current_dir(&directory).arg(env!("CARGO_BIN_EXE_retort")).args(arguments.split_whitespace()),
-        );
-        let report = read_json(&directory.path().join("report.json"));
-        assert!(report["ratio"].is_f64());
-        for side in ["retort", "eager"] {
-            assert_eq!(report[side]["steps"].as_array().unwrap().len(), 2, "{name} {side}");
+    let report =
+        run_comparison("compare.py", &format!("opd rlcd {SMALL_SIZES} --device cpu --steps 1 --peers eager,tuned"));
+    for comparison in [&report["comparisons"][0], &report["comparisons"][1]] {
+        let peers = &comparison["peers"];
+        assert!(peers["eager"]["ratio"].is_f64());
+        assert!(peers["tuned"]["ratio"].is_null(), "the tuned peer is not compiled on the CPU");
+        for side in [&comparison["retort"], &peers["eager"], &peers["tuned"]] {
+            assert_eq!(side["steps"].as_array().unwrap().len(), 2, "{}", comparison["name"]);
         }
     }
+    // A variant whose cache differs from that of a whole forward pass has an error instead of a time.
+    let trials = report["comparisons"][0]["peers"]["tuned"]["decode_trials"].as_array().unwrap();
+    assert_eq!(trials.iter().filter(|trial| trial["seconds"].is_f64()).count(), 9, "{trials:?}");
 }

@@ -1,0 +1,57 @@
+"""The labels, the objective and the steps of an rlcd workload, for any peer."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from measurement import Metrics, Settings, create_report, read_clock
+from torch import Tensor, nn
+from workloads import JsonObject
+
+QUESTION_TYPE_COUNT = 3
+SCORE_TYPE = 1
+
+# Takes the token ids of each item.
+TrainOnItems = Callable[[list[Tensor]], Metrics]
+
+
+def pad_rows(rows: list[Any]) -> Tensor:
+    return nn.utils.rnn.pad_sequence([torch.as_tensor(row) for row in rows], batch_first=True)
+
+
+def create_labels(items: list[JsonObject], device: torch.device) -> dict[str, Tensor]:
+    labels = {
+        "marker_positions": pad_rows([item["marker_positions"] for item in items]),
+        "targets": pad_rows([item["target"] for item in items]),
+        "option_mask": pad_rows([[True] * len(item["target"]) for item in items]),
+        "question_types": torch.tensor([item["question_type"] for item in items]),
+    }
+    return {name: tensor.to(device) for name, tensor in labels.items()}
+
+
+def compute_loss(logits: Tensor, labels: dict[str, Tensor]) -> Tensor:
+    """Returns the mean loss of `--objective proper`."""
+    mask, targets = labels["option_mask"], labels["targets"]
+    log_probabilities = logits.float().masked_fill(~mask, -1e4).log_softmax(-1)
+    probabilities = log_probabilities.exp()
+    spherical_score = (targets * probabilities).sum(-1) / probabilities.norm(dim=-1)
+    ranked_score = ((probabilities - targets).cumsum(-1).square() * mask).sum(-1) / (mask.sum(-1) - 1)
+    is_ordinal = labels["question_types"] == SCORE_TYPE
+    return -((targets * log_probabilities).sum(-1) + 0.5 * spherical_score - ranked_score * is_ordinal).mean()
+
+
+def measure_training(train_on_items: TrainOnItems, workload: JsonObject, settings: Settings) -> JsonObject:
+    steps = []
+    for _ in range(settings.warmup_step_count + settings.step_count):
+        token_ids = [torch.randint(workload["model"]["vocab_size"], (item["length"],)) for item in workload["items"]]
+        start = read_clock(settings.device)
+        metrics = train_on_items(token_ids)
+        steps.append({"seconds": read_clock(settings.device) - start, **metrics})
+    return create_report(steps, settings)
+
+
+def replay_training(train_on_items: TrainOnItems, directory: Path) -> list[Metrics]:
+    steps = json.loads((directory / "token_ids.json").read_text())
+    return [train_on_items([torch.tensor(row) for row in rows]) for rows in steps]

@@ -1,0 +1,19 @@
+"""The `workload` object of a `retort bench --json` report, from which each peer takes its sizes."""
+
+from typing import Any
+
+JsonObject = dict[str, Any]
+
+
+def get_job_name(workload: JsonObject) -> str:
+    """Returns opd, rlcd or kernels."""
+    return str(workload["name"]).partition("-")[0]
+
+
+def get_completion_lengths(workload: JsonObject) -> list[int]:
+    """Returns one length for each row. The generations of a prompt are consecutive rows."""
+    return list(workload.get("completion_lengths", [workload["completion_length"]] * workload["batch_size"]))
+
+
+def get_generation_count(workload: JsonObject) -> int:
+    return len(get_completion_lengths(workload)) // int(workload["batch_size"])
