@@ -11,7 +11,7 @@ use super::arguments::{
 };
 use super::original::{self, OriginalArguments};
 use super::sampling::SamplingArguments;
-use super::training::TrainingArguments;
+use super::training::{TrainingArguments, publish_run};
 use crate::formats::dtype::StorageDType;
 use crate::jobs::opd::run_distillation;
 use crate::jobs::opd::settings::OpdSettings;
@@ -84,7 +84,7 @@ impl OpdArguments {
             pth_copy,
         };
         run_distillation(&self.compute.open_device()?, &settings, &run_path, mode)?;
-        println!("{}", run_path.join("final").display());
+        publish_run(&settings.training, &run_path);
         Ok(())
     }
 }

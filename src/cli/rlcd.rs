@@ -1,7 +1,6 @@
 //! `retort rlcd`. The original script's flags are hidden aliases, and its environment variables are defaults.
 
 use std::path::PathBuf;
-use std::time::Duration;
 
 use anyhow::Result;
 use clap::Args;
@@ -9,13 +8,13 @@ use clap::Args;
 use super::UsageError;
 use super::arguments::{ComputeArguments, parse_fraction, parse_non_negative, parse_number, parse_positive};
 use super::decisions::{DecisionArguments, read_variable};
-use super::training::TrainingArguments;
+use super::training::{TrainingArguments, publish_run};
 use crate::console::print_notice;
 use crate::formats::dtype::StorageDType;
 use crate::jobs::rlcd::metrics::BestMetric;
 use crate::jobs::rlcd::settings::{ObjectiveName, RlcdSettings};
 use crate::jobs::rlcd::{run_evaluation, run_training};
-use crate::train::push::PushSettings;
+use crate::train::push::parse_repository;
 use crate::train::schedule::{OneCycle, Schedule};
 
 /// Also what `--scheduler onecycle` means for this job.
@@ -31,6 +30,7 @@ const ONE_CYCLE: OneCycle =
         "onecycle[:pct_start=0.1,div_factor=10,final_div_factor=100,cycle_momentum=true], cosine[:min_ratio=0.1] or constant"
     )),
     mut_arg("out", |flag| flag.alias("save")),
+    mut_arg("push", |flag| flag.help("Uploads the best model to this hub repository, which is created as a private one")),
     mut_arg("log_every", |flag| flag.alias("report").default_value("200").help("Steps between progress lines")),
     mut_arg("eval_every", |flag| flag.alias("stage").default_value("400")),
     mut_arg("eval_data", |flag| flag.visible_alias("gold")),
@@ -79,15 +79,6 @@ pub struct RlcdArguments {
     /// The dtype of final/ and best/: float32, bfloat16 or float16; 16 bits round small updates away
     #[arg(long, value_name = "DTYPE", default_value = "float32", help_heading = "Run")]
     save_dtype: StorageDType,
-    /// Uploads the best model to this hub repository, which is created as a private one
-    #[arg(long, value_name = "OWNER/NAME", help_heading = "Run")]
-    push: Option<String>,
-    /// The minimum time between uploads; the last one is never delayed
-    #[arg(long, value_name = "SECONDS", default_value_t = 1800, help_heading = "Run")]
-    push_every: u64,
-    /// Allows --push to an existing public repository
-    #[arg(long, help_heading = "Run")]
-    push_public: bool,
     #[arg(long, hide = true)]
     history: Option<String>,
     #[command(flatten)]
@@ -110,6 +101,14 @@ impl RlcdArguments {
         if self.training.resume.is_none() && !self.training.overwrite {
             self.training.resume = read_variable("LAYA_RESUME").map(|path| Some(path.into()));
         }
+        if self.training.push.is_none()
+            && !self.eval_only
+            && let Some(name) = read_variable("LAYA_PUSH")
+        {
+            let repository =
+                parse_repository(&name).map_err(|error| UsageError(format!("LAYA_PUSH is {name}; {error}")));
+            self.training.push = Some(repository?);
+        }
         let has_noise_flags = self.group.is_some() || self.sigma.is_some();
         if has_noise_flags && self.objective == Some(ObjectiveName::Proper) {
             print_notice("--objective proper ignores --group and --sigma");
@@ -125,6 +124,10 @@ impl RlcdArguments {
             self.training.out = None;
         }
         let (run_path, mode) = self.training.select_run_directory("rlcd")?;
+        let mut training = self.training.create_settings(self.compute.seed)?;
+        if let Some(push) = &mut training.push {
+            push.prefers_best = true;
+        }
         let settings = RlcdSettings {
             input,
             objective: self.objective.unwrap_or(if has_noise_flags {
@@ -138,7 +141,7 @@ impl RlcdArguments {
             dropout: self.dropout,
             no_augment: self.no_augment,
             head_lr: self.head_lr,
-            training: self.training.create_settings(self.compute.seed)?,
+            training,
             eval_data: self.training.eval_data,
             eval_fraction: self.training.eval_fraction,
             eval_only: self.eval_only,
@@ -146,11 +149,6 @@ impl RlcdArguments {
             calibration_data: self.calibration_data,
             target_error: self.target_error,
             save_dtype: self.save_dtype,
-            push: self.push.or_else(|| read_variable("LAYA_PUSH")).map(|repository| PushSettings {
-                repository,
-                interval: Duration::from_secs(self.push_every),
-                allows_public: self.push_public,
-            }),
         };
         let device = self.compute.open_device()?;
         if settings.eval_only {
@@ -158,7 +156,7 @@ impl RlcdArguments {
             println!("{}", serde_json::Value::from(run_evaluation(&device, &settings, run)?));
         } else {
             run_training(&device, &settings, &run_path, mode)?;
-            println!("{}", run_path.join("final").display());
+            publish_run(&settings.training, &run_path);
         }
         Ok(())
     }

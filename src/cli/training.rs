@@ -1,6 +1,7 @@
 //! The flags of every training job.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Result, bail};
 use clap::Args;
@@ -9,8 +10,9 @@ use super::UsageError;
 use super::arguments::{parse_count, parse_fraction, parse_non_negative};
 use crate::console::print_notice;
 use crate::train::optimizer::{OptimizerKind, OptimizerSettings};
+use crate::train::push::{PushSettings, parse_repository};
 use crate::train::schedule::Schedule;
-use crate::train::{StartMode, TrainSettings};
+use crate::train::{FINAL_NAME, StartMode, TrainSettings};
 
 #[derive(Args, Clone, Debug)]
 #[command(next_help_heading = "Training")]
@@ -76,6 +78,15 @@ pub struct TrainingArguments {
     /// The number of checkpoints to keep
     #[arg(long, value_name = "N", default_value_t = 2, value_parser = parse_count, help_heading = "Run")]
     pub max_checkpoints: usize,
+    /// Uploads the final model to this hub repository, which is created as a private one
+    #[arg(long, value_name = "OWNER/NAME", value_parser = parse_repository, help_heading = "Run")]
+    pub push: Option<String>,
+    /// The minimum time between uploads of a new best model during training, which only rlcd makes
+    #[arg(long, value_name = "SECONDS", default_value_t = 1800, help_heading = "Run")]
+    pub push_every: u64,
+    /// Allows --push to an existing public repository
+    #[arg(long, help_heading = "Run")]
+    pub push_public: bool,
     /// Steps between evaluations, beside those before the first step and after the last
     #[arg(long, value_name = "N", default_value_t = 0, help_heading = "Evaluation")]
     pub eval_every: usize,
@@ -133,6 +144,12 @@ impl TrainingArguments {
             eval_every: self.eval_every,
             save_every: self.save_every.unwrap_or(0),
             max_checkpoints: self.max_checkpoints,
+            push: self.push.clone().map(|repository| PushSettings {
+                repository,
+                prefers_best: false,
+                interval: Duration::from_secs(self.push_every),
+                allows_public: self.push_public,
+            }),
         })
     }
 
@@ -149,6 +166,14 @@ impl TrainingArguments {
         };
         Ok((self.out.clone().unwrap_or_else(|| create_run_path(job)), mode))
     }
+}
+
+/// Pushes the result of a finished run, even one that had finished before `--resume`, and prints the model's path.
+pub fn publish_run(settings: &TrainSettings, run_path: &Path) {
+    if let Some(push) = &settings.push {
+        push.push_result(run_path);
+    }
+    println!("{}", run_path.join(FINAL_NAME).display());
 }
 
 /// Returns a path `runs/JOB-TIME` that does not exist.

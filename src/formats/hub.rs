@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use hf_hub::progress::{DownloadEvent, ProgressEvent, ProgressHandler};
+use hf_hub::repository::CommitOperation;
 use hf_hub::{HFClientSync, HFError, HFRepositorySync, RepoTypeModel};
 use indicatif::{ProgressBar, ProgressStyle};
 
@@ -30,17 +31,23 @@ impl HubName<'_> {
         ensure!(!is_offline(), "HF_HUB_OFFLINE is set");
         let create = || {
             let (client, id) = (HFClientSync::new()?, format!("{}/{}", self.owner, self.name));
-            client.create_repository().repo_id(&id).repo_type(RepoTypeModel).private(true).exist_ok(true).send()?;
-            client.model(self.owner, self.name).info().send()
+            let request = client.create_repository().repo_id(&id).repo_type(RepoTypeModel).private(true).exist_ok(true);
+            let read_info = || client.model(self.owner, self.name).info().send();
+            match request.send() {
+                // A token that is limited to one existing repository may write to it, but may not create any.
+                Err(error @ HFError::Forbidden { .. }) => read_info().map_err(|_| error),
+                created => created.and_then(|_| read_info()),
+            }
         };
         Ok(create().map_err(describe_write_error)?.private == Some(true))
     }
 
-    /// Uploads the files `names` of `directory` as one commit.
+    /// Uploads the files `names` of `directory` as one commit. Those that the hub stores as large files go through Xet.
     pub fn upload_files(&self, directory: &Path, names: Vec<String>, message: &str) -> Result<()> {
         let repository = HFClientSync::new().map_err(describe_write_error)?.model(self.owner, self.name);
-        let request = repository.upload_folder().folder_path(directory).allow_patterns(names);
-        request.commit_message(message).send().map(drop).map_err(describe_write_error)
+        let operations = names.iter().map(|name| CommitOperation::add_file(name, directory.join(name)));
+        let request = repository.create_commit().operations(operations.collect()).commit_message(message);
+        request.send().map(drop).map_err(describe_write_error)
     }
 }
 
@@ -49,17 +56,20 @@ fn is_offline() -> bool {
         .is_ok_and(|value| ["1", "true", "yes", "on"].contains(&value.to_lowercase().as_str()))
 }
 
-/// Omits the body of a response, which may repeat the token.
 fn describe_write_error(error: HFError) -> anyhow::Error {
-    match error {
-        HFError::AuthRequired { .. } | HFError::Forbidden { .. } => {
-            anyhow!("access was denied; set HF_TOKEN to a token with write access")
-        }
-        HFError::Http { context } | HFError::Conflict { context } | HFError::RateLimited { context, .. } => {
-            anyhow!("the hub answered {}", context.status)
-        }
-        other => anyhow!("{other}"),
-    }
+    let remedy = match error {
+        HFError::AuthRequired { .. } | HFError::Forbidden { .. } => "; check that HF_TOKEN has write access",
+        _ => "",
+    };
+    anyhow!("{}{remedy}", redact_tokens(&error.to_string()))
+}
+
+/// A server's message may repeat the token. One that the client read from its token file is recognized by its prefix.
+fn redact_tokens(message: &str) -> String {
+    let token = std::env::var("HF_TOKEN").unwrap_or_default();
+    let is_secret = |word: &str| word.contains("hf_") || (!token.trim().is_empty() && word.contains(token.trim()));
+    let words = message.split_whitespace().map(|word| if is_secret(word) { "[redacted]" } else { word });
+    words.collect::<Vec<_>>().join(" ")
 }
 
 struct Snapshot {

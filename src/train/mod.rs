@@ -21,6 +21,7 @@ use serde::Serialize;
 
 pub use self::batches::StepRecords;
 use self::optimizer::{Optimizer, OptimizerSettings};
+use self::push::PushSettings;
 pub use self::record::{InputFile, RunRecord};
 pub use self::run_directory::{BEST_NAME, FINAL_NAME, PreparedRun, RunDirectory, StartMode};
 use self::schedule::Schedule;
@@ -56,6 +57,8 @@ pub struct TrainSettings {
     /// 0 saves every ten minutes.
     pub save_every: usize,
     pub max_checkpoints: usize,
+    #[serde(skip)]
+    pub push: Option<PushSettings>,
 }
 
 /// What a job reports of one step, from before the update.
@@ -94,8 +97,6 @@ pub trait Job {
     fn needs_checkpoint_at_evaluation(&self) -> bool {
         false
     }
-    /// Is called once `final/`, or else `best/`, is complete under its name.
-    fn handle_saved_model(&mut self, _is_final: bool) {}
 }
 
 /// Updates the weights from the gradient that `pending` has queued. Returns the metrics and the gradient's norm.

@@ -11,6 +11,7 @@ use super::checkpoint::{CheckpointWriter, format_checkpoint_name};
 use super::logs::{LOG_NAMES, Logs, read_rows};
 use super::optimizer::Optimizer;
 use super::progress::Progress;
+use super::push::Pusher;
 use super::run_directory::{BEST_NAME, FINAL_NAME, PreparedRun};
 use super::signals::{Interrupted, StopRequest};
 use super::{Job, Metrics, TrainSettings, create_metrics, finish_step};
@@ -28,6 +29,7 @@ pub fn train(job: &mut dyn Job, optimizer: &Optimizer, settings: &TrainSettings,
         step = checkpoint.step;
         print_line(format_args!("resuming from {}", checkpoint.path.display()));
     }
+    let pusher = settings.push.as_ref().map(Pusher::open).transpose()?;
     let stop_request = StopRequest::install_handlers()?;
     let logs = run.begin()?;
     let run_path = run.path();
@@ -43,6 +45,7 @@ pub fn train(job: &mut dyn Job, optimizer: &Optimizer, settings: &TrainSettings,
         run_path,
         plan,
         logs,
+        pusher,
         step,
     };
     trainer.run_steps(&stop_request)
@@ -68,9 +71,10 @@ struct Trainer<'a> {
     logs: Logs,
     checkpoints: CheckpointWriter<'a>,
     progress: Progress,
+    pusher: Option<Pusher<'a>>,
     /// The number of completed steps.
     step: usize,
-    /// The later of the last row and the end of the last evaluation or save.
+    /// The later of the last row and the end of the last evaluation, save or push.
     step_start: Instant,
     last_save: Instant,
 }
@@ -86,6 +90,9 @@ impl Trainer<'_> {
             }
             if is_last_step {
                 break;
+            }
+            if self.pusher.as_mut().is_some_and(|pusher| pusher.push_if_due(self.run_path)) {
+                self.step_start = Instant::now();
             }
             self.stop_if_requested(stop_request)?;
             self.take_step()?;
@@ -177,6 +184,9 @@ impl Trainer<'_> {
             let best_score = Manifest::read_complete(&self.run_path.join(BEST_NAME)).and_then(|best| best.score);
             if best_score.is_none_or(|best_score| score > best_score) {
                 self.save_model(BEST_NAME, Some(score))?;
+                if let Some(pusher) = self.pusher.as_mut().filter(|_| self.step > 0) {
+                    pusher.schedule_best_model();
+                }
             }
         }
         self.logs.evaluations.append(self.step, evaluation.metrics)?;
@@ -190,8 +200,6 @@ impl Trainer<'_> {
             self.job.save_model(staging.path(), name == FINAL_NAME)?;
             staging.publish(Manifest { score, ..Manifest::new(self.step) })
         });
-        result.with_context(|| format!("cannot write {}", target.display()))?;
-        self.job.handle_saved_model(name == FINAL_NAME);
-        Ok(())
+        result.with_context(|| format!("cannot write {}", target.display()))
     }
 }

@@ -11,6 +11,7 @@ use crate::fixtures::{expect_success, read_json};
 pub fn create_emulated_command(directory: impl AsRef<Path>, options: &str, arguments: &str) -> Command {
     let mut command = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/emulate"));
     command.current_dir(directory).args(options.split_whitespace());
+    command.env_remove("LAYA_PUSH").env_remove("LAYA_RESUME");
     command.arg(env!("CARGO_BIN_EXE_retort")).args(arguments.split_whitespace());
     command
 }

@@ -214,6 +214,7 @@ pub fn read_rows(path: &Path) -> Vec<Value> {
 pub fn create_command(directory: impl AsRef<Path>, arguments: &str) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_retort"));
     command.current_dir(directory).args(arguments.split_whitespace()).env("HF_HUB_OFFLINE", "1");
+    command.env_remove("LAYA_PUSH").env_remove("LAYA_RESUME");
     command
 }
 

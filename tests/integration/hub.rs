@@ -1,4 +1,4 @@
-//! Hub names, against a mock server on the loopback interface.
+//! Hub names and `opd --push`, against a mock server on the loopback interface.
 
 use std::fs;
 use std::io::{BufRead, BufReader, Read, Write};
@@ -11,6 +11,8 @@ use serde_json::json;
 use tempfile::{TempDir, tempdir};
 
 use crate::fixtures::*;
+use crate::repository::MockRepository;
+use crate::workspace::Workspace;
 
 const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
 pub const TOKEN: &str = "mock-token";
@@ -41,11 +43,8 @@ impl MockHub {
         Self { root, endpoint, downloads }
     }
 
-    /// The environment is cleared, so that the client has no real token, cache or proxy.
     fn create_command(&self, arguments: &str) -> Command {
-        let mut command = create_command(&self.root, arguments);
-        command.env_clear().env("HF_ENDPOINT", &self.endpoint).env("HF_HOME", self.root.path().join("home"));
-        command
+        connect_command(create_command(&self.root, arguments), &self.endpoint)
     }
 
     fn take_downloads(&self) -> Vec<String> {
@@ -53,11 +52,20 @@ impl MockHub {
     }
 }
 
+/// Makes `endpoint` the only hub of `command`. The environment is cleared, so it has no real token, cache or proxy.
+pub fn connect_command(mut command: Command, endpoint: &str) -> Command {
+    assert!(endpoint.starts_with("http://127.0.0.1:"), "{endpoint} is not on the loopback interface");
+    let home = command.get_current_dir().unwrap().join("home");
+    command.env_clear().env("HF_ENDPOINT", endpoint).env("HF_HOME", home);
+    command
+}
+
 pub struct Request {
     pub method: String,
     pub path: String,
-    pub has_token: bool,
-    pub body: String,
+    /// The bearer token, or empty.
+    pub token: String,
+    pub body: Vec<u8>,
 }
 
 /// The status, header lines that each end in CRLF, and the body.
@@ -69,30 +77,33 @@ pub fn start_server(respond: impl Fn(&Request) -> Response + Send + 'static) -> 
     let endpoint = format!("http://{}", listener.local_addr().unwrap());
     std::thread::spawn(move || {
         for mut stream in listener.incoming().map(Result::unwrap) {
-            let request = read_request(&stream);
+            // A client may close a connection at any time, and later ones must still be served.
+            let Some(request) = read_request(&stream) else { continue };
             let (status, headers, body) = respond(&request);
             let headers = format!("{headers}Content-Length: {}\r\nConnection: close", body.len());
-            write!(stream, "HTTP/1.1 {status} Mock\r\n{headers}\r\n\r\n").unwrap();
-            stream.write_all(if request.method == "HEAD" { &[] } else { &body }).unwrap();
+            let _ = write!(stream, "HTTP/1.1 {status} Mock\r\n{headers}\r\n\r\n")
+                .and_then(|()| stream.write_all(if request.method == "HEAD" { &[] } else { &body }));
         }
     });
     endpoint
 }
 
-fn read_request(stream: &TcpStream) -> Request {
+fn read_request(stream: &TcpStream) -> Option<Request> {
     let mut reader = BufReader::new(stream);
-    let lines: Vec<_> = (&mut reader).lines().map(Result::unwrap).take_while(|line| !line.is_empty()).collect();
-    let length = lines.iter().find_map(|line| line.to_lowercase().strip_prefix("content-length: ")?.parse().ok());
-    let body = std::io::read_to_string(reader.take(length.unwrap_or(0))).unwrap();
-    let [method, path] = [0, 1].map(|index| lines[0].split(' ').nth(index).unwrap().to_owned());
-    Request { method, path, has_token: lines.iter().any(|line| line.ends_with(TOKEN)), body }
+    let lines: Vec<_> = (&mut reader).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
+    let find_header = |prefix| lines.iter().find_map(|line| line.strip_prefix(prefix));
+    let mut body = vec![0; find_header("content-length: ").map_or(0, |length| length.parse().unwrap())];
+    reader.read_exact(&mut body).ok()?;
+    let mut words = lines.first()?.split(' ').map(str::to_owned);
+    let token = find_header("authorization: Bearer ").unwrap_or_default().to_owned();
+    Some(Request { method: words.next()?, path: words.next()?, token, body })
 }
 
 pub fn serve_file(request: &Request, directory: &Path) -> Response {
     let parts: Vec<_> = request.path.splitn(6, '/').collect();
     let ["", "owner", repository, "resolve", revision, name] = parts[..] else { panic!("{}", request.path) };
     let (status, body) = match fs::read(directory.join(name)) {
-        _ if repository != "public" && !request.has_token => (401, Vec::new()),
+        _ if repository != "public" && request.token != TOKEN => (401, Vec::new()),
         Ok(body) if ["v1", COMMIT].contains(&revision) => (200, body),
         _ => (404, Vec::new()),
     };
@@ -127,4 +138,24 @@ fn failures_name_the_remedy() {
     expect_success(render("owner/private@v1").env("HF_TOKEN", TOKEN));
     expect_failure(&mut render("owner/public"), &["not a local path", "revision main"]);
     expect_failure(&mut render("owner/absent.pth"), &["owner/absent.pth does not exist"]);
+}
+
+#[test]
+fn opd_pushes_only_its_final_model() {
+    let (workspace, repository) = (Workspace::new(4), MockRepository::start());
+    let flags = "--out run --eval-fraction 0.25 --answer-column answer --eval-every 1 --push owner/name --push-every 0";
+    let rows = (0..4).map(|index| json!({"prompt": format!("{index} + 1?"), "answer": index + 1}));
+    workspace.write_data(&rows.collect::<Vec<_>>());
+    let messages = expect_success(&mut repository.connect_command(workspace.create_opd_command(flags))).1;
+    assert!(workspace.join("run/best").exists() && repository.lock_state().commits.len() == 1, "{messages}");
+    repository.assert_has_model(&workspace, "run/final");
+
+    repository.lock_state().is_private = Some(false);
+    let mut command = repository.connect_command(workspace.create_opd_command("--out public --push owner/name"));
+    expect_failure(&mut command, &["owner/name is public"]);
+    assert!(!workspace.join("public").exists());
+    for name in ["name", "owner/name@main"] {
+        let mut command = repository.connect_command(workspace.create_opd_command(&format!("--push {name}")));
+        assert_eq!(command.output().unwrap().status.code(), Some(2), "{name}");
+    }
 }

@@ -17,6 +17,8 @@ mod kernels;
 mod opd;
 mod original;
 mod render;
+#[cfg(feature = "hub")]
+mod repository;
 mod resume;
 mod rlcd;
 mod run_directory;

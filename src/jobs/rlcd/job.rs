@@ -1,6 +1,6 @@
 //! RLCD as a job of the training loop: option shuffling, evaluation, and saving a calibrated Laya directory.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::Result;
 
@@ -20,7 +20,6 @@ use crate::model::encoder::TrainableEncoder;
 use crate::model::encoder::stored::StoredEncoder;
 use crate::random::{Purpose, RandomKey};
 use crate::train::optimizer::Optimizer;
-use crate::train::push::Pusher;
 use crate::train::{BEST_NAME, Evaluation, FINAL_NAME, Job, PendingStep, PreparedRun, StepRecords, train};
 
 struct RlcdJob<'a> {
@@ -35,8 +34,6 @@ struct RlcdJob<'a> {
     held_out_predictions: Option<Vec<Prediction>>,
     /// Whether the last evaluation preceded the first step.
     is_untrained: bool,
-    pusher: Option<Pusher<'a>>,
-    run_path: PathBuf,
 }
 
 /// Loads the model, plans the memory, and trains. `settings.head_lr` is resolved.
@@ -63,8 +60,6 @@ pub fn train_model(
     let step_settings = StepSettings { objective: select_objective(settings), dropout: settings.dropout as f32 };
     let mut job = RlcdJob {
         stepper: Stepper::new(device, model, step_settings, shape)?,
-        pusher: settings.push.as_ref().map(Pusher::open).transpose()?,
-        run_path: run.path().to_owned(),
         held_out_predictions: None,
         is_untrained: false,
         device,
@@ -168,16 +163,5 @@ impl Job for RlcdJob<'_> {
 
     fn needs_checkpoint_at_evaluation(&self) -> bool {
         !self.dataset.held_out.is_empty()
-    }
-
-    fn handle_saved_model(&mut self, is_final: bool) {
-        let Some(pusher) = &mut self.pusher else { return };
-        if is_final || (pusher.is_due() && !self.is_untrained) {
-            pusher.push_model(&self.run_path.join(if self.dataset.held_out.is_empty() {
-                FINAL_NAME
-            } else {
-                BEST_NAME
-            }));
-        }
     }
 }

@@ -11,7 +11,6 @@ use crate::formats::dtype::StorageDType;
 use crate::formats::json::JsonObject;
 use crate::jobs::sampling::serialize_paths;
 use crate::train::TrainSettings;
-use crate::train::push::PushSettings;
 
 /// The model, the records, and what turns them into sequences.
 #[derive(Clone, Debug, Serialize)]
@@ -72,6 +71,4 @@ pub struct RlcdSettings {
     #[serde(flatten)]
     pub training: TrainSettings,
     pub save_dtype: StorageDType,
-    #[serde(skip)]
-    pub push: Option<PushSettings>,
 }

@@ -1,109 +1,100 @@
 //! Hub names and `--push`, against a mock server on the loopback interface.
 
 use std::fs;
-use std::sync::{Arc, Mutex};
 
 use super::*;
-use crate::hub::{Request, TOKEN, serve_file, start_server};
+use crate::hub::{TOKEN, connect_command, serve_file, start_server};
+use crate::repository::{MockRepository, STORAGE_TOKEN};
 
-#[derive(Default)]
-struct Repository {
-    /// `None` until it exists.
-    is_private: Option<bool>,
-    rejects_commits: bool,
-    /// The summary and the sorted paths of each.
-    commits: Vec<(String, Vec<String>)>,
+fn create_push_command(workspace: &Workspace, repository: &MockRepository, flags: &str) -> Command {
+    repository.connect_command(create_rlcd_command(workspace, &format!("--out run --push owner/name {flags}")))
 }
 
-impl Repository {
-    /// Serves the endpoints that create `owner/name`, describe it and commit to it.
-    fn serve_request(&mut self, request: &Request) -> (u16, Value) {
-        let rows = parse_rows(&request.body);
-        match (request.method.as_str(), request.path.as_str()) {
-            _ if !request.has_token => (401, json!({"error": "Invalid credentials"})),
-            ("POST", "/api/repos/create") if self.is_private.is_some() => (409, json!({"error": "It exists"})),
-            ("POST", "/api/repos/create") => {
-                self.is_private = rows[0]["private"].as_bool();
-                (200, json!({"url": "owner/name"}))
-            }
-            ("GET", "/api/models/owner/name") => (200, json!({"id": "owner/name", "private": self.is_private})),
-            ("POST", "/api/models/owner/name/preupload/main") => {
-                let files = rows[0]["files"].as_array().unwrap().iter();
-                (
-                    200,
-                    json!({"files": Value::from_iter(files.map(|file| json!({"path": file["path"], "uploadMode": "regular"})))}),
-                )
-            }
-            (_, _) if self.rejects_commits => (400, json!({"error": format!("{TOKEN} has exceeded its quota")})),
-            ("POST", "/api/models/owner/name/commit/main") => {
-                let mut paths: Vec<_> =
-                    rows[1..].iter().map(|row| row["value"]["path"].as_str().unwrap().to_owned()).collect();
-                paths.sort();
-                self.commits.push((rows[0]["value"]["summary"].as_str().unwrap().to_owned(), paths));
-                (200, json!({"commitOid": "0".repeat(40), "commitUrl": "owner/name"}))
-            }
-            _ => (404, json!({"error": "Not found"})),
-        }
-    }
-}
-
-fn start_hub(repository: Repository) -> (String, Arc<Mutex<Repository>>) {
-    let repository = Arc::new(Mutex::new(repository));
-    let served = Arc::clone(&repository);
-    let endpoint = start_server(move |request| {
-        let (status, body) = served.lock().unwrap().serve_request(request);
-        (status, "Content-Type: application/json\r\n".to_owned(), body.to_string().into_bytes())
-    });
-    (endpoint, repository)
-}
-
-fn connect_command(mut command: Command, endpoint: &str) -> Command {
-    command.env_remove("HF_HUB_OFFLINE").env("HF_ENDPOINT", endpoint).env("HF_TOKEN", TOKEN);
-    command
+fn list_pushed_steps(repository: &MockRepository) -> Vec<f64> {
+    let state = repository.lock_state();
+    state.commits.iter().map(|commit| commit.summary.rsplit(' ').next().unwrap().parse().unwrap()).collect()
 }
 
 #[test]
 fn pushes_are_private_throttled_and_end_with_the_best_model() {
-    let (workspace, (endpoint, repository)) = (create_workspace(30), start_hub(Repository::default()));
-    let flags = "--out run --gold gold.jsonl --max-steps 30 --eval-every 5 --best-metric nll --push owner/name";
-    let messages = expect_success(&mut connect_command(create_rlcd_command(&workspace, flags), &endpoint)).1;
-    assert!(messages.matches("best: choice temperature").count() > 2, "no best model was throttled:\n{messages}");
-    let repository = repository.lock().unwrap();
-    let [_, (summary, paths)] = &repository.commits[..] else { panic!("{:?}\n{messages}", repository.commits) };
-    assert!(
-        summary.ends_with(&format!(" {}", read_json(&workspace.join("run/best/retort.json"))["step"])),
-        "{summary}"
-    );
-    let expected = "encoder/config.json model.safetensors questions.json rl_agent_config.json \
-        tokenizer/tokenizer.json tokenizer/tokenizer_config.json";
-    assert_eq!((paths.join(" ").as_str(), repository.is_private), (expected, Some(true)));
+    let workspace = create_workspace(30);
+    for interval in [0, 1800] {
+        let repository = MockRepository::start();
+        let flags = "--overwrite --gold gold.jsonl --max-steps 30 --eval-every 5 --best-metric nll --push-every";
+        expect_success(&mut create_push_command(&workspace, &repository, &format!("{flags} {interval}")));
+        let [steps, losses] = ["step", "eval_loss"].map(|key| workspace.read_column("run/eval.jsonl", key));
+        let is_best = |&index: &usize| losses[..index].iter().all(|&loss| losses[index] < loss);
+        let best_steps: Vec<_> = (1..steps.len()).filter(is_best).map(|index| steps[index]).collect();
+        assert!(best_steps.len() > 2, "no best model is throttled: {losses:?}");
+        let during_training = best_steps.iter().filter(|&&step| step < 30.0);
+        let expected = during_training.take(if interval == 0 { usize::MAX } else { 1 }).chain(best_steps.last());
+        assert_eq!(list_pushed_steps(&repository), expected.copied().collect::<Vec<_>>());
+        assert_eq!(repository.lock_state().is_private, Some(true));
+        repository.assert_has_model(&workspace, "run/best");
+    }
 }
 
 #[test]
 fn a_public_repository_needs_push_public() {
-    let (endpoint, repository) = start_hub(Repository { is_private: Some(false), ..Repository::default() });
-    let workspace = create_workspace(2);
-    let mut command = connect_command(create_rlcd_command(&workspace, "--out run"), &endpoint);
+    let (workspace, repository) = (create_workspace(2), MockRepository::start());
+    repository.lock_state().is_private = Some(false);
+    let mut command = repository.connect_command(create_rlcd_command(&workspace, "--out run"));
     expect_failure(command.env("LAYA_PUSH", "owner/name"), &["owner/name is public", "--push-public"]);
     assert!(!workspace.join("run").exists());
-    assert_contains(&expect_success(command.arg("--push-public")).1, &["pushed run/final"]);
-    assert_eq!(repository.lock().unwrap().commits.len(), 1);
+    expect_success(command.arg("--push-public"));
+    assert_eq!(list_pushed_steps(&repository), [1.0]);
+    repository.assert_has_model(&workspace, "run/final");
 }
 
 #[test]
-fn a_failed_push_loses_nothing_and_never_prints_the_token() {
-    let (endpoint, _) = start_hub(Repository { rejects_commits: true, ..Repository::default() });
-    let workspace = create_workspace(2);
+fn a_token_that_cannot_create_repositories_pushes_to_an_existing_one() {
+    let (workspace, repository) = (create_workspace(2), MockRepository::start());
+    repository.lock_state().failure = Some(("/repos/create", 403));
+    let mut command = create_push_command(&workspace, &repository, "--overwrite");
+    assert_contains(&expect_success(&mut command).1, &["cannot create owner/name", "No quota", "HF_TOKEN"]);
+    repository.lock_state().is_private = Some(true);
+    expect_success(&mut command);
+    repository.assert_has_model(&workspace, "run/final");
+}
+
+#[test]
+fn a_failed_push_loses_nothing_never_prints_a_token_and_can_be_retried() {
+    let (workspace, repository) = (create_workspace(2), MockRepository::start());
     train_model(&workspace, "expected", "--gold gold.jsonl");
-    for (token, cause) in [(TOKEN, "400"), ("expired-secret", "HF_TOKEN")] {
-        let command = create_rlcd_command(&workspace, "--out run --overwrite --gold gold.jsonl --push owner/name");
-        let (output, messages) = expect_success(connect_command(command, &endpoint).env("HF_TOKEN", token));
-        assert_contains(&messages, &["warning: cannot push to owner/name", cause, "run/best"]);
+    // The client reads this file if HF_TOKEN is empty.
+    let stored_token = "hf_expired";
+    fs::create_dir(workspace.join("home")).unwrap();
+    fs::write(workspace.join("home/token"), stored_token).unwrap();
+    for (token, failed_path, cause) in [
+        ("expired-secret", None, "HF_TOKEN"),
+        ("", None, "HF_TOKEN"),
+        (TOKEN, Some("/lfs/"), "No quota"),
+        (TOKEN, Some("/xet-write-token/"), "No quota"),
+        (TOKEN, Some("/v1/xorb"), "Xet"),
+        (TOKEN, Some("/shards"), "Xet"),
+        (TOKEN, Some("/commit/"), "No quota"),
+    ] {
+        repository.lock_state().failure = failed_path.map(|path| (path, 400));
+        let mut command = create_push_command(&workspace, &repository, "--overwrite --gold gold.jsonl");
+        let (output, messages) = expect_success(command.env("HF_TOKEN", token));
+        assert_contains(&messages, &["warning: cannot push to owner/name", cause, "run/best", "--out run --resume"]);
         workspace.assert_same_run("run", "expected");
-        assert!(
-            ![output, messages, fs::read_to_string(workspace.join("run/run.json")).unwrap()].concat().contains(token)
-        );
+        let text = [output, messages, fs::read_to_string(workspace.join("run/run.json")).unwrap()].concat();
+        let secrets = [TOKEN, STORAGE_TOKEN, stored_token, "expired-secret"];
+        assert!(!secrets.iter().any(|secret| text.contains(secret)), "{text}");
     }
+    assert!(list_pushed_steps(&repository).is_empty());
+
+    repository.lock_state().failure = None;
+    fs::write(workspace.join("run/best/notes.txt"), "private").unwrap();
+    let before = workspace.read_tree("run");
+    let mut command = create_push_command(&workspace, &repository, "--resume --gold gold.jsonl");
+    expect_success(&mut command);
+    assert!(workspace.read_tree("run") == before);
+    repository.assert_has_model(&workspace, "expected/best");
+    fs::remove_file(workspace.join("run/best/model.safetensors")).unwrap();
+    assert_contains(&expect_success(&mut command).1, &["cannot push", "run/best/model.safetensors"]);
+    assert_eq!(list_pushed_steps(&repository).len(), 1);
 }
 
 #[test]
