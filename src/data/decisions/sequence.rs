@@ -68,6 +68,8 @@ pub struct EncodedRecord {
     /// Of the entire state, before any truncation.
     pub state_hash: u64,
     pub items: Vec<Item>,
+    /// Whether `max_chars` removed part of the state.
+    pub exceeds_max_chars: bool,
     /// At most `max_len` of the state's `state_length` tokens.
     state_ids: Vec<u32>,
     state_length: usize,
@@ -169,16 +171,17 @@ impl SequenceBuilder {
         let encode_record = |DecisionRecord { location, id, state, items }| {
             let (mut text, mut hasher) = (format_text(&state), DefaultHasher::new());
             text.hash(&mut hasher);
-            if let Some(max_chars) = self.limits.max_chars.filter(|_| state.is_string()) {
-                text = text.chars().take(max_chars).collect();
-            }
+            let max_chars = self.limits.max_chars.filter(|_| state.is_string());
+            let end = max_chars.and_then(|count| text.char_indices().nth(count)).map(|(offset, _)| offset);
+            text.truncate(end.unwrap_or(text.len()));
             let ids = self.encode_text(&text).with_context(|| location.to_string())?;
             let (state_length, keeps_end) = (ids.len(), state.is_array());
             let state_ids = truncate_state(&ids, self.limits.max_len, keeps_end).to_vec();
             let create_item =
                 |(question, target)| Item { encoded: Arc::clone(&questions[&get_key(&question)]), target };
             let items = items.into_iter().map(create_item).collect();
-            Ok(EncodedRecord { location, id, state_hash: hasher.finish(), items, state_ids, state_length, keeps_end })
+            let (state_hash, exceeds_max_chars) = (hasher.finish(), end.is_some());
+            Ok(EncodedRecord { location, id, state_hash, items, exceeds_max_chars, state_ids, state_length, keeps_end })
         };
         records.into_par_iter().map(encode_record).collect()
     }

@@ -6,7 +6,7 @@ use anyhow::{Result, bail, ensure};
 
 use super::metrics::group_by_key;
 use super::settings::InputSettings;
-use crate::console::print_warning;
+use crate::console::{print_notice, print_warning};
 use crate::data::decisions::question::read_questions;
 use crate::data::decisions::reader::RecordReader;
 use crate::data::decisions::sequence::{EncodedRecord, LengthLimits, SequenceBuilder};
@@ -16,6 +16,9 @@ use crate::model::encoder::directory::ModelDirectory;
 
 /// Further questions whose items are skipped are only counted.
 const MAX_WARNING_COUNT: usize = 10;
+/// Records `--max-chars` in a saved config. laya has no such limit, so `predict`, which answers as laya does, only
+/// reports it.
+pub(super) const MAX_CHARS_KEY: &str = "training_max_chars";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Usage {
@@ -47,6 +50,12 @@ impl<'a> Inputs<'a> {
             head_max_len: settings.head_max_len.unwrap_or(directory.head.head_max_len),
             max_chars: settings.max_chars,
         };
+        if let (None, Some(count)) = (limits.max_chars, directory.laya_json.get(MAX_CHARS_KEY)) {
+            print_notice(format_args!(
+                "{} was trained and calibrated with --max-chars {count}; pass that to truncate states alike",
+                settings.model
+            ));
+        }
         let builder = SequenceBuilder::open(&directory.tokenizer_path, directory.config.vocab_size, limits)?;
         let mut questions_path = settings.questions.clone();
         let mut reader =
@@ -71,6 +80,19 @@ impl<'a> Inputs<'a> {
         self.remove_invalid_items(&mut records)?;
         let is_optional = paths.is_empty() || self.usage == Usage::Prediction;
         ensure!(is_optional || !records.is_empty(), "{flag} has no record with a valid, labelled question");
+        self.warn_about_truncation(flag, &records);
+        Ok(records)
+    }
+
+    fn warn_about_truncation(&self, flag: &str, records: &[EncodedRecord]) {
+        let mut truncated = records.iter().filter(|record| record.exceeds_max_chars);
+        if let Some(EncodedRecord { location, .. }) = truncated.next() {
+            print_warning(format_args!(
+                "{flag}: {} of {} states are truncated to --max-chars, which laya does not apply (first: {location})",
+                truncated.count() + 1,
+                records.len()
+            ));
+        }
         let items = records.iter().flat_map(|record| record.items.iter().map(move |item| (record, item)));
         let mut truncated = items.clone().filter(|(record, item)| self.builder.count_dropped_tokens(record, item) > 0);
         if let Some((record, _)) = truncated.next() {
@@ -82,7 +104,6 @@ impl<'a> Inputs<'a> {
                 record.location
             ));
         }
-        Ok(records)
     }
 
     fn remove_invalid_items(&self, records: &mut Vec<EncodedRecord>) -> Result<()> {

@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use super::calibration::Calibration;
 use super::dataset::Dataset;
-use super::inputs::Inputs;
+use super::inputs::{Inputs, MAX_CHARS_KEY};
 use super::items::{compute_step_shape, create_item, predict_items};
 use super::metrics::{Prediction, evaluate_predictions, warn_about_unpredicted_labels};
 use super::settings::{ObjectiveName, RlcdSettings};
@@ -106,6 +106,8 @@ impl RlcdJob<'_> {
         let mut config = directory.laya_json.clone();
         config.insert("max_len".to_owned(), builder.limits.max_len.into());
         config.insert("head_max_len".to_owned(), builder.limits.head_max_len.into());
+        config.shift_remove(MAX_CHARS_KEY);
+        config.extend(builder.limits.max_chars.map(|count| (MAX_CHARS_KEY.to_owned(), count.into())));
         config.insert("fine_tuned".to_owned(), true.into());
         calibration.store(&mut config);
         let mut files = directory.list_metadata(&config);

@@ -114,3 +114,22 @@ fn overwrite_and_a_new_best_model_keep_a_users_files() {
     train_model(&workspace, "run", "--gold gold.jsonl --overwrite");
     assert_eq!(workspace.list_names("run/best/tokenizer"), ["notes.txt", "tokenizer.json", "tokenizer_config.json"]);
 }
+
+#[test]
+fn max_chars_is_recorded_and_applies_only_if_it_is_passed() {
+    let workspace = create_workspace(0);
+    workspace
+        .write_data(&["\u{e9}bc", "\u{e9}bcdef"].map(|state| json!({"state": state, "expected": {"team": "red"}})));
+    let messages = train_model(&workspace, "run", "--max-chars 3");
+    assert_contains(&messages, &["1 of 2 states are truncated to --max-chars", "data.jsonl, line 2"]);
+    assert_eq!(read_config(&workspace, "run/final")["training_max_chars"], 3);
+    for (flags, is_truncated) in [("", false), ("--max-chars 3", true)] {
+        let arguments = format!("predict --model run/final --data data.jsonl --batch-size 1 {flags}");
+        let (output, messages) = expect_success(&mut create_cpu_command(&workspace, &arguments));
+        let rows = parse_rows(&output);
+        assert_eq!(rows[0]["answers"] == rows[1]["answers"], is_truncated);
+        assert_eq!(messages.contains("calibrated with --max-chars 3"), !is_truncated, "{messages}");
+    }
+    train_model(&workspace, "next", "--model run/final");
+    assert!(read_config(&workspace, "next/final").get("training_max_chars").is_none());
+}
