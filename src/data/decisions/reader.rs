@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -42,13 +42,16 @@ pub struct RecordReader<'a> {
     pub shared_questions: Vec<Arc<Question>>,
     /// By name and definition, so that equal questions are parsed and tokenized once.
     inline_questions: HashMap<(String, String), Arc<Question>>,
+    /// The names in `expected` and `gold` that are not questions, and have had their warning.
+    ignored_names: HashSet<String>,
     /// For standard error.
     pub warnings: Vec<String>,
 }
 
 impl<'a> RecordReader<'a> {
     pub fn new(columns: &'a ColumnSettings, shared_questions: Vec<Arc<Question>>, reads_targets: bool) -> Self {
-        Self { columns, reads_targets, shared_questions, inline_questions: HashMap::new(), warnings: Vec::new() }
+        let (inline_questions, ignored_names, warnings) = Default::default();
+        Self { columns, reads_targets, shared_questions, inline_questions, ignored_names, warnings }
     }
 
     /// Replaces the shared questions by a choice among the labels of each label column, if `paths` has CSV files.
@@ -158,7 +161,7 @@ impl<'a> RecordReader<'a> {
                 entries.iter().filter_map(|entry| self.parse_entry(entry).transpose()).collect::<Result<_>>()?
             }
             Some(other) => bail!("qs is {}; expected a list", abbreviate_value(other)),
-            None => self.parse_items(&fields)?,
+            None => self.parse_items(&fields, &location)?,
         };
         let id = ["id", "src"].into_iter().find_map(|key| fields.shift_remove(key));
         Ok(DecisionRecord { location, id, state, items })
@@ -172,7 +175,7 @@ impl<'a> RecordReader<'a> {
         Ok(Arc::clone(&self.inline_questions[&key]))
     }
 
-    fn parse_items(&mut self, fields: &JsonObject) -> Result<Vec<(Arc<Question>, Vec<f32>)>> {
+    fn parse_items(&mut self, fields: &JsonObject, location: &Location) -> Result<Vec<(Arc<Question>, Vec<f32>)>> {
         let questions = match list_entries(fields, "questions")?.as_slice() {
             [] => self.get_shared_questions()?,
             definitions => {
@@ -189,8 +192,11 @@ impl<'a> RecordReader<'a> {
             for (name, value) in entries {
                 // A file of questions may select some of the labelled ones.
                 let Some(index) = questions.iter().position(|question| question.name == *name) else {
-                    let warning = format!("the labels of {name} are ignored, since no question has that name");
-                    self.warnings.extend((!self.warnings.contains(&warning)).then_some(warning));
+                    if self.ignored_names.insert(name.clone()) {
+                        self.warnings.push(format!(
+                            "the labels of {name} are ignored, since no question has that name (first: {location})"
+                        ));
+                    }
                     continue;
                 };
                 let parse_target = if is_gold { Question::parse_gold } else { Question::parse_expected };
@@ -213,6 +219,9 @@ impl<'a> RecordReader<'a> {
         let target = match (&entry["soft"], &entry["y"]) {
             _ if !self.reads_targets => Ok(Vec::new()),
             (Value::Array(weights), _) if !weights.is_empty() => question.parse_weights(weights),
+            (soft, _) if !soft.is_null() && !soft.is_array() => {
+                Err(anyhow!("soft is {}; expected a list of {option_count} probabilities", abbreviate_value(soft)))
+            }
             (_, Value::Null) => return Ok(None),
             (_, value) => {
                 let index = value.as_u64().map(|index| index as usize).filter(|&index| index < option_count);

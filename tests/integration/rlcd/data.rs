@@ -108,6 +108,7 @@ fn invalid_records_are_reported_by_line_before_training() {
         (r#"{"state": "a", "expected": {"size": 3}}"#, "expected 0 to 2"),
         (r#"{"state": "a", "expected": {"late": "maybe"}}"#, "question late"),
         (r#"{"state": "a", "questions": {"q": {"type": "rank"}}}"#, "expected choice, score or noul"),
+        (r#"{"state": "a", "qs": [{"name": "q", "t": "noul", "ins": "", "y": 1, "soft": 0.9}]}"#, "soft is 0.9"),
         (r#"{"expected": {"team": "red"}}"#, "no state"),
         (r#"{"state": "a", "#, "invalid JSON"),
     ] {
@@ -115,6 +116,15 @@ fn invalid_records_are_reported_by_line_before_training() {
         expect_failure(&mut create_rlcd_command(&workspace, "--out run"), &["data.jsonl, line 2", expected]);
         assert!(!workspace.join("run").exists());
     }
+}
+
+#[test]
+fn a_label_without_a_question_is_reported_once_by_line() {
+    let workspace = create_workspace(0);
+    workspace.write_data(&["team", "taem", "taem"].map(|name| json!({"state": "a", "expected": {name: "red"}})));
+    let warnings = train_model(&workspace, "run", "");
+    assert_contains(&warnings, &["no question has that name (first: data.jsonl, line 2)", "2 records without a label"]);
+    assert_eq!(warnings.matches("taem").count(), 1);
 }
 
 #[test]
