@@ -15,7 +15,7 @@ use super::push::Pusher;
 use super::run_directory::{BEST_NAME, FINAL_NAME, PreparedRun};
 use super::signals::{Interrupted, StopRequest};
 use super::{Job, Metrics, TrainSettings, create_metrics, finish_step};
-use crate::console::print_line;
+use crate::console::{print_line, print_warning};
 
 /// The interval of checkpoints at `--save-every 0`.
 const SAVE_INTERVAL: Duration = Duration::from_mins(10);
@@ -106,6 +106,13 @@ impl Trainer<'_> {
                 self.start_checkpoint()?;
             }
             self.stop_if_requested(stop_request)?;
+        }
+        let best_path = self.run_path.join(BEST_NAME);
+        if Manifest::read(&best_path).is_ok_and(|best| best.step == 0) {
+            print_warning(format_args!(
+                "{} has the weights before training: no later evaluation was better",
+                best_path.display()
+            ));
         }
         self.checkpoints.wait()?;
         self.logs.add_final_eval_loss()?;

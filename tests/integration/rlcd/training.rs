@@ -87,13 +87,32 @@ fn a_constant_answer_has_no_rank_correlation_and_gets_a_warning() {
 fn the_last_evaluation_can_be_best_and_a_tie_keeps_the_earlier() {
     let workspace = create_workspace(90);
     let get_best_step = |run: &str| read_json(&workspace.join(run).join("best/retort.json"))["step"].clone();
-    train_model(&workspace, "run", "--gold gold.jsonl --batch-size 6 --max-steps 90 --best-metric nll");
+    let warning = "best has the weights before training";
+    let flags = "--gold gold.jsonl --batch-size 6 --max-steps 90 --best-metric nll";
+    assert!(!train_model(&workspace, "run", flags).contains(warning));
     let losses = workspace.read_column("run/eval.jsonl", "eval_loss");
     assert!(losses[1] < 0.8 * losses[0], "{losses:?}");
     assert_eq!(get_best_step("run"), 90);
     assert_eq!(read_config(&workspace, "run/best"), read_config(&workspace, "run/final"));
-    train_model(&workspace, "tie", "--gold gold.jsonl --max-steps 1 --lr 0");
+    assert_contains(&train_model(&workspace, "tie", "--gold gold.jsonl --max-steps 1 --lr 0"), &[warning]);
     assert_eq!(get_best_step("tie"), 0);
+}
+
+#[test]
+fn the_best_score_weights_each_question_equally() {
+    let workspace = create_workspace(2);
+    let mut gold = create_records(9000..9012);
+    gold[5..].iter_mut().for_each(|record| record["expected"]["team"] = Value::Null);
+    write_rows(workspace.join("gold.jsonl"), &gold);
+    for (flags, key, sign) in
+        [("", "acc", 1.0), ("--best-metric nll", "nll", -1.0), ("--best-metric macro_f1", "macro_f1", 1.0)]
+    {
+        train_model(&workspace, "run", &format!("--overwrite --gold gold.jsonl --lr 0 {flags}"));
+        let questions = &read_rows(&workspace.join("run/eval.jsonl"))[0]["questions"];
+        let sum: f64 = ["team", "size", "late"].iter().map(|&name| questions[name][key].as_f64().unwrap()).sum();
+        let score = read_json(&workspace.join("run/best/retort.json"))["score"].as_f64().unwrap();
+        assert_close(&[score], &[sign * sum / 3.0], 1e-12);
+    }
 }
 
 #[test]
