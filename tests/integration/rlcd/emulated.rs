@@ -5,13 +5,18 @@ use crate::emulated::collect_report;
 use crate::workspace::assert_close;
 
 #[test]
-fn a_step_waits_at_most_once_and_allocates_nothing() {
-    let workspace = create_workspace(4);
+fn a_step_of_any_shape_waits_at_most_once_and_allocates_nothing() {
+    let workspace = create_workspace(0);
+    // Two records are a step. The first step is the smallest; later ones have the longest item, the most items with
+    // the most tokens, and the most unequal lengths.
+    let (one, all) = (json!({"late": true}), json!({"team": "red", "size": 1, "late": false}));
+    let shapes = [(1, &one), (2, &one), (200, &one), (3, &all), (40, &all), (47, &all), (0, &one), (199, &one)];
+    workspace.write_data(&shapes.map(|(length, labels)| json!({"state": "x".repeat(length), "expected": labels})));
     let [short, long] = [1, 4].map(|step_count| {
-        let flags =
-            format!("--out run --overwrite --batch-size 1 --accumulation-steps 2 --group 8 --max-steps {step_count}");
-        collect_report(&workspace, 90, &format!("rlcd {INPUT_FLAGS} {flags}"))
+        let flags = "--out run --overwrite --no-shuffle --batch-size 1 --accumulation-steps 2 --group 8";
+        collect_report(&workspace, 90, &format!("rlcd {INPUT_FLAGS} {flags} --max-steps {step_count}"))
     });
+    assert_eq!(workspace.read_column("run/metrics.jsonl", "item_count"), [2.0, 4.0, 6.0, 2.0]);
     let sync_count = long["host_sync_count"].as_u64().unwrap() - short["host_sync_count"].as_u64().unwrap();
     assert!((1..=3).contains(&sync_count), "3 steps waited {sync_count} times");
     assert_eq!(long["allocation_count"], short["allocation_count"]);
