@@ -8,6 +8,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::Serialize;
 use serde_json::{Value, json};
 
+use super::group::group_by_key;
 use super::question::{Question, QuestionType, format_text, normalize_name};
 use super::table::{TableRow, is_table, read_table};
 use crate::data::records::{Location, Record, list_data_files, visit_records};
@@ -66,11 +67,20 @@ impl<'a> RecordReader<'a> {
         }
         rows.retain(|row| !row.text.is_empty());
         let create_question = |(index, name): (usize, &&str)| {
-            let mut distinct_labels = HashSet::new();
-            let labels = rows.iter().map(|row| &row.labels[index]).filter(|label| !label.is_empty());
-            let labels: Vec<_> = labels.filter(|label| distinct_labels.insert(normalize_name(label))).collect();
+            let labelled_rows = rows.iter().filter(|row| !row.labels[index].is_empty());
+            let groups = group_by_key(labelled_rows, |row| normalize_name(&row.labels[index]));
+            let labels: Vec<_> = groups.iter().map(|(_, group)| &group[0].labels[index]).collect();
             let (path, label_count) = (first_path.display(), labels.len());
             ensure!(label_count >= 2, "{path}: column {name} has {label_count} distinct labels; expected at least 2");
+            // A misspelled label would otherwise become an option unnoticed.
+            let mut single_rows = groups.iter().filter(|(_, group)| group.len() == 1).map(|(_, group)| group[0]);
+            if let Some(TableRow { location, labels, .. }) = single_rows.next() {
+                self.warnings.push(format!(
+                    "{} of the {label_count} labels of column {name} occur only once (first: {:?} at {location})",
+                    single_rows.count() + 1,
+                    labels[index]
+                ));
+            }
             let definition = json!({"type": "choice", "instructions": TABLE_INSTRUCTIONS, "criteria": labels});
             Question::parse(name, &definition).map(Arc::new)
         };

@@ -6,8 +6,9 @@ use anyhow::{Context, Result};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::metrics::{Prediction, compute_ece, group_by_key};
+use super::metrics::{Prediction, compute_ece};
 use crate::console::{print_line, print_notice, print_warning};
+use crate::data::decisions::group::group_by_key;
 use crate::data::decisions::question::{Question, QuestionType};
 use crate::formats::json::JsonObject;
 

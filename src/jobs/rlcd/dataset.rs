@@ -5,9 +5,9 @@ use std::collections::HashSet;
 use anyhow::{Result, ensure};
 
 use super::inputs::Inputs;
-use super::metrics::group_by_key;
 use super::settings::RlcdSettings;
 use crate::console::{print_line, print_notice, print_warning};
+use crate::data::decisions::group::group_by_key;
 use crate::data::decisions::question::format_text;
 use crate::data::decisions::sequence::EncodedRecord;
 use crate::formats::json::JsonObject;

@@ -4,9 +4,9 @@ use std::path::PathBuf;
 
 use anyhow::{Result, bail, ensure};
 
-use super::metrics::group_by_key;
 use super::settings::InputSettings;
 use crate::console::{print_notice, print_warning};
+use crate::data::decisions::group::group_by_key;
 use crate::data::decisions::question::read_questions;
 use crate::data::decisions::reader::RecordReader;
 use crate::data::decisions::sequence::{EncodedRecord, LengthLimits, SequenceBuilder};

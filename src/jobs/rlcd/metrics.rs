@@ -7,6 +7,7 @@ use serde::Serialize;
 use serde_json::Value;
 
 use crate::console::print_warning;
+use crate::data::decisions::group::group_by_key;
 use crate::data::decisions::question::{Question, QuestionType};
 use crate::train::{Evaluation, Metrics, create_metrics};
 
@@ -89,22 +90,6 @@ impl BestMetric {
         };
         sign * compute_mean(questions.values().filter_map(|metrics| metrics[key].as_f64()))
     }
-}
-
-/// Returns the groups of equal keys, in order of first appearance.
-pub fn group_by_key<T, K: std::hash::Hash + Eq + Clone>(
-    values: impl IntoIterator<Item = T>,
-    get_key: impl Fn(&T) -> K,
-) -> Vec<(K, Vec<T>)> {
-    let (mut groups, mut indices) = (Vec::new(), std::collections::HashMap::new());
-    for value in values {
-        let index = *indices.entry(get_key(&value)).or_insert_with_key(|key| {
-            groups.push((key.clone(), Vec::new()));
-            groups.len() - 1
-        });
-        groups[index].1.push(value);
-    }
-    groups
 }
 
 /// Returns the mean NLL of all items, and the metrics by question name.

@@ -186,7 +186,12 @@ fn csv_options_come_from_the_training_file_and_are_saved() {
     let mut command = create_cpu_command(&workspace, &format!("rlcd --model laya --out run {flags}"));
     expect_failure(&mut command, &["gold.csv, line 3", "unknown label \"pink\""]);
     fs::write(workspace.join("gold.csv"), "size,body,team\nSmall,d,blue\n").unwrap();
-    assert_contains(&expect_success(&mut command).1, &["1 blank text or label cells", "data.csv, line 3"]);
+    let warnings = expect_success(&mut command).1;
+    assert_contains(&warnings, &["1 blank text or label cells are skipped (first: data.csv, line 3)"]);
+    assert_contains(
+        &warnings,
+        &["1 of the 2 labels of column team occur only once (first: \"blue\" at data.csv, line 3)"],
+    );
     let questions = read_json(&workspace.join("run/final/questions.json"));
     assert_eq!(
         [&questions["team"]["criteria"], &questions["size"]["criteria"]],
