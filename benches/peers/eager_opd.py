@@ -7,9 +7,10 @@ import torch
 from eager_update import update_weights
 from measurement import Metrics, Settings
 from opd_steps import measure_distiller, replay_training
+from random_models import create_random_model
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoModelForCausalLM
 from workloads import JsonObject, get_completion_lengths, get_generation_count
 
 # About ten float32 tensors of this size are live at once. Only opd-think needs several micro-batches.
@@ -52,6 +53,7 @@ class Trainer:
         self.micro_batch_size = max(1, max_logit_count // (max(self.lengths) * workload["student"]["vocab_size"]))
 
     def generate_sequences(self, prompts: Tensor) -> Tensor:
+        """Every row runs to the longest one's end: `generate` would keep finished rows in the batch anyway."""
         with torch.no_grad(), self.autocast, sdpa_kernel(DECODE_BACKENDS):
             return self.student.eval().generate(
                 prompts,
@@ -85,12 +87,6 @@ class Trainer:
                     share.backward()
                 means[name] = means.get(name, 0) + share.detach()
         return update_weights(self.student, self.optimizer, means)
-
-
-def create_random_model(config: JsonObject, device: torch.device, dtype: torch.dtype) -> nn.Module:
-    # With no stop token, `generate` runs to the longest row's end. It would keep finished rows in the batch anyway.
-    with device:
-        return AutoModelForCausalLM.from_config(AutoConfig.for_model(**config, eos_token_id=None), dtype=dtype)
 
 
 def load_models(directory: Path) -> tuple[nn.Module, nn.Module]:

@@ -40,8 +40,16 @@ def measure_seconds(function: Callable[[], object], device: torch.device) -> flo
     return read_clock(device) - start
 
 
-def describe_error(error: Exception) -> str:
-    return f"{type(error).__name__}: {error}"[:2000]
+def run_trial(measure: Callable[[], JsonObject]) -> JsonObject:
+    """Returns the result of `measure`, or its `error`."""
+    try:
+        return measure()
+    except Exception as error:
+        return {"error": f"{type(error).__name__}: {error}"[:2000]}
+
+
+def get_trial_seconds(trial: JsonObject) -> float:
+    return float(trial.get("seconds", "inf"))
 
 
 def create_report(steps: list[Metrics], settings: Settings) -> JsonObject:

@@ -16,12 +16,16 @@ MAX_LOG_LENGTH = 6000
 
 
 def run_retort(binary: str, workload_name: str, flags: list[str], is_quiet: bool = False) -> JsonObject:
-    """Returns retort's report, or its `error`."""
+    """Returns the description of the device with the workload's report under `retort`, or an `error`."""
     with tempfile.TemporaryDirectory() as directory:
         path = Path(directory) / "report.json"
         command = [binary, "bench", workload_name, "--json", str(path), *flags]
         status = subprocess.run(command, stdout=subprocess.DEVNULL if is_quiet else None).returncode
-        return dict(json.loads(path.read_text())) if status == 0 else {"error": f"retort exited with status {status}"}
+        if status != 0:
+            return {"error": f"retort exited with status {status}"}
+        report: JsonObject = json.loads(path.read_text())
+    workloads, kernels = report.pop("workloads"), report.pop("kernels")
+    return report | {"retort": workloads[0] if workloads else {"workload": {"name": "kernels", "kernels": kernels}}}
 
 
 def run_peer(request: JsonObject, timeout_seconds: float | None, environment: dict[str, str]) -> JsonObject:

@@ -22,13 +22,27 @@ def print_trials(report: JsonObject) -> None:
         print(f"{'':10}{name:44}{outcome}")
 
 
+def print_kernels(kernels: list[JsonObject], peer_kernels: list[JsonObject]) -> None:
+    print(f"\n{'kernels':92}{'retort':>13}{'PyTorch':>13}{'ratio':>8}")
+    for ours, theirs in zip(kernels, peer_kernels, strict=True):
+        line = f"{ours['case']:66}{ours['operation']:26}{ours['microseconds']:10.1f} us"
+        if "error" in theirs:
+            print(f"{line}  failed: {theirs['error'].splitlines()[0]}")
+        else:
+            ratio = f"{theirs['ratio']:.2f}x" if "ratio" in theirs else ""
+            print(f"{line}{1e6 * theirs['seconds']:10.1f} us{ratio:>8}  {theirs['implementation']}", flush=True)
+
+
 def print_comparison(comparison: JsonObject) -> None:
     ours = comparison["retort"]
+    if peer_kernels := comparison["peers"].get("tuned", {}).get("kernels"):
+        print_kernels(ours["workload"]["kernels"], peer_kernels)
+        return
     headings = "".join(f"{phase:>14}{'ratio':>8}" for phase in PHASES if f"{phase}_seconds" in ours)
     print(f"\n{comparison['name']:10}{headings}\n{'retort':10}{format_times(ours, ours)}")
     for peer, report in comparison["peers"].items():
         if "error" in report:
-            print(f"{peer:10}failed: {report['error']}\n{report['log']}")
+            print(f"{peer:10}failed: {report['error']}\n{report.get('log', '')}")
         elif "skip_reason" in report:
             print(f"{peer:10}skipped: {report['skip_reason']}")
         else:

@@ -17,3 +17,7 @@ def get_completion_lengths(workload: JsonObject) -> list[int]:
 
 def get_generation_count(workload: JsonObject) -> int:
     return len(get_completion_lengths(workload)) // int(workload["batch_size"])
+
+
+def get_family(kernel_case: str) -> str:
+    return kernel_case.partition("/")[0]

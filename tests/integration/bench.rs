@@ -109,7 +109,7 @@ fn opd_peers_give_our_losses_on_the_same_weights_and_rollouts() {
             write_json(&directory.path().join(name).join("config.json"), &json!(config));
         }
         let steps = report.steps.iter().map(|step| (&step.token_ids, [step.loss, step.gradient_norm]));
-        expect_equal_peer_steps(&["eager", "tuned"], directory.path(), json!(workload), steps.collect());
+        expect_equal_peer_steps(&["eager", "tuned", "trl"], directory.path(), json!(workload), steps.collect());
     }
 }
 
@@ -163,7 +163,7 @@ fn run_comparison(script: &str, arguments: &str) -> Value {
 #[ignore = "needs PyTorch"]
 fn compare_script_runs_both_sides() {
     let report =
-        run_comparison("compare.py", &format!("opd rlcd {SMALL_SIZES} --device cpu --steps 1 --peers eager,tuned"));
+        run_comparison("compare.py", &format!("opd rlcd {SMALL_SIZES} --device cpu --steps 1 --peers eager,tuned,trl"));
     for comparison in [&report["comparisons"][0], &report["comparisons"][1]] {
         let peers = &comparison["peers"];
         assert!(peers["eager"]["ratio"].is_f64());
@@ -172,7 +172,33 @@ fn compare_script_runs_both_sides() {
             assert_eq!(side["steps"].as_array().unwrap().len(), 2, "{}", comparison["name"]);
         }
     }
+    assert!(report["comparisons"][0]["peers"]["trl"]["ratio"].is_f64());
     // A variant whose cache differs from that of a whole forward pass has an error instead of a time.
     let trials = report["comparisons"][0]["peers"]["tuned"]["decode_trials"].as_array().unwrap();
     assert_eq!(trials.iter().filter(|trial| trial["seconds"].is_f64()).count(), 9, "{trials:?}");
+}
+
+/// The script fails if an operation has no equivalent, or one with another count of floating-point operations.
+#[test]
+#[ignore = "needs PyTorch"]
+fn kernel_peers_do_our_work() {
+    for filter in ["922", "window64-dim64-heads12-kv12-tokens3817", "decision", "divergence/512"] {
+        let report = run_comparison("compare.py", &format!("kernels --device cpu --filter {filter}"));
+        let comparison = &report["comparisons"][0];
+        let timed_kernels = comparison["peers"]["tuned"]["kernels"].as_array().unwrap().iter();
+        assert_eq!(
+            timed_kernels.filter(|kernel| kernel["seconds"].is_f64()).count(),
+            comparison["retort"]["workload"]["kernels"].as_array().unwrap().len()
+        );
+    }
+}
+
+/// The script fails unless both sides give the same completions or probabilities.
+#[test]
+#[ignore = "needs PyTorch"]
+fn command_peers_give_our_results() {
+    let sizes = "--set num_hidden_layers=2 --set vocab_size=300 --rows 3 --length 9 --completion-length 6 --runs 1";
+    for command in ["generate", "predict"] {
+        assert!(run_comparison("compare_commands.py", &format!("{command} {sizes}"))["ratio"].is_f64());
+    }
 }

@@ -1,4 +1,4 @@
-"""A Llama, Qwen3 or top-1 Qwen3-MoE decoder with a tied head, and with fused QKV and gate/up projections."""
+"""A Llama, Qwen3 or top-1 Qwen3-MoE decoder with fused QKV and gate/up projections."""
 
 import copy
 from collections.abc import Callable
@@ -111,13 +111,21 @@ class Decoder:
         keys = ("num_attention_heads", "num_key_value_heads", "head_dim", "rms_norm_eps")
         self.shape = Shape(*(config[key] for key in keys))
         self.embedding = read_tensor("model.embed_tokens.weight", (config["vocab_size"], config["hidden_size"]))
+        self.untied_head = (
+            None if config["tie_word_embeddings"] else read_tensor("lm_head.weight", self.embedding.shape)
+        )
         self.final_norm = read_tensor("model.norm.weight", (config["hidden_size"],))
         prefixes = (f"model.layers.{index}" for index in range(config["num_hidden_layers"]))
         self.layers = [read_layer(config, self.shape, read_tensor, prefix) for prefix in prefixes]
         positions = torch.arange(max_length, device=self.embedding.device)
         self.rope = create_rope(positions, self.shape.head_dim, config["rope_parameters"]["rope_theta"])
 
+    def get_head(self) -> Tensor:
+        return self.embedding if self.untied_head is None else self.untied_head
+
     def list_parameters(self) -> list[Tensor]:
+        if self.untied_head is not None:
+            raise ValueError("tie_word_embeddings is false, which only a teacher may have")
         return [self.embedding, self.final_norm, *(weight for layer in self.layers for weight in layer.values())]
 
     def detach(self) -> "Decoder":

@@ -1,12 +1,11 @@
 """Tuned on-policy distillation, and the selection of its fastest variant."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import torch
-from measurement import REPLAY_SETTINGS, Metrics, Settings, describe_error
+from measurement import REPLAY_SETTINGS, Metrics, Settings, get_trial_seconds, run_trial
 from opd_steps import create_prompts, measure_distiller, replay_training
 from torch import Tensor
 from workloads import JsonObject, get_completion_lengths
@@ -45,8 +44,8 @@ class Trainer:
         for index, batch in enumerate(self.micro_batches):
             inputs = (self.token_ids.flatten()[batch.token_indices], batch.sequences, uses_cudnn, batch.loss_indices)
             with torch.no_grad():
-                teacher = (self.teacher.compute_hidden(*inputs), self.teacher.embedding)
-            student = (self.student.compute_hidden(*inputs), self.student.embedding)
+                teacher = (self.teacher.compute_hidden(*inputs), self.teacher.get_head())
+            student = (self.student.compute_hidden(*inputs), self.student.get_head())
             metrics, *gradients = differentiate_heads(student, teacher, batch.chunk_weights, self.beta)
             self.optimizer.backpropagate(student, gradients, accumulates=index > 0)
             self.metrics += metrics
@@ -61,17 +60,6 @@ class Trainer:
     def measure_backend(self, uses_cudnn: bool) -> JsonObject:
         seconds = GraphedFunction(partial(self.compute_gradient, uses_cudnn), self.device).measure_seconds()
         return {"seconds": seconds, "loss": self.metrics[0].item()}
-
-
-def run_trial(measure: Callable[[], JsonObject]) -> JsonObject:
-    try:
-        return measure()
-    except Exception as error:
-        return {"error": describe_error(error)}
-
-
-def get_trial_seconds(trial: JsonObject) -> float:
-    return float(trial.get("seconds", "inf"))
 
 
 class Distiller:

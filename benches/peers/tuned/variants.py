@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from workloads import JsonObject, get_completion_lengths, get_job_name
+from workloads import JsonObject, get_completion_lengths, get_family, get_job_name
 
 DEPENDENT_LAUNCH = {"triton.enable_pdl": True}
 # `combo_kernels` merges the query kernel with the key and value kernel.
@@ -63,4 +63,6 @@ def list_alternatives(workload: JsonObject) -> dict[str, Variant]:
 
 def list_compilation_jobs(workload: JsonObject) -> list[str]:
     """Each job can run in a process of its own, to fill Inductor's cache."""
+    if get_job_name(workload) == "kernels":
+        return list(dict.fromkeys(get_family(kernel["case"]) for kernel in workload["kernels"]))
     return ["training", "rollout", *list_alternatives(workload)] if get_job_name(workload) == "opd" else ["training"]
