@@ -53,8 +53,9 @@ def is_gpu_report(report: JsonObject) -> bool:
 
 def create_request(peer: str, report: JsonObject, **options: object) -> JsonObject:
     ours = report["retort"]
-    # PyTorch cannot run on the emulator.
-    settings = {"device": report["device"] if is_gpu_report(report) else "cpu", "dtype": report["dtype"], **options}
+    # PyTorch cannot run on the emulator, and its bfloat16 is very slow on some CPUs.
+    device, dtype = ("cpu", "float32") if report["is_emulated"] else (report["device"], report["dtype"])
+    settings = {"device": device, "dtype": dtype, **options}
     if "steps" in ours:
         settings["warmup_step_count"] = min(ours["warmup_step_count"], 1)
         settings["step_count"] = min(len(ours["steps"]) - ours["warmup_step_count"], PEER_STEP_COUNTS[peer])
