@@ -3,18 +3,21 @@
 use anyhow::Result;
 
 use super::dot_kernel::multiply_rows;
-use super::matrix::{Matrix, MatrixMut, Operand, split_range};
+use super::matrix::{Matrix, MatrixMut, Operand};
 use super::memory::Access;
 use super::parallel::run_tasks;
+use super::tile_kernel::{MAX_TILE_COLUMN_COUNT, Product, TILE_ROW_COUNT};
 use super::vector::get_arch;
 use crate::backend::operations::{GroupedMatmul, Matmul, MatmulForm};
 
-/// Up to this many rows, `gemm` spends more time packing the weights than multiplying.
+/// Up to this many rows, packing the weights takes longer than multiplying them.
 const MAX_STREAMED_ROW_COUNT: usize = 32;
 /// Weights per task of `multiply_streamed`.
 const STREAMED_TASK_SIZE: usize = 1 << 16;
-/// Bounds the float32 copies of bfloat16 operands.
-const DEPTH_BLOCK_SIZE: usize = 4096;
+/// Rows and columns of a task's output, which should stay in L3.
+const MAX_TASK_LENGTH: usize = 1024;
+/// Multiplications that make a task worth scheduling.
+const MIN_TASK_SIZE: usize = 1 << 21;
 
 pub fn multiply_matrices(access: &Access, arguments: &Matmul) -> Result<()> {
     let &Matmul { output, left, right, form, accumulate } = arguments;
@@ -55,37 +58,37 @@ fn multiply(output: MatrixMut, left: Operand, right: Operand, form: MatmulForm, 
     if form == MatmulForm::Forward && !accumulate && m <= MAX_STREAMED_ROW_COUNT {
         return multiply_streamed(output, left.widen(&mut Vec::new()), right);
     }
-    // Each tile packs `right` again, so tiles are tall; narrow ones give the threads enough tasks. The weight
-    // gradient packs `left` too, and so needs square tiles.
-    let (max_row_count, max_column_count) =
-        if form == MatmulForm::WeightGradient { (512, 512) } else { (1024, (n / 8).clamp(128, 384)) };
-    let (tile_row_count, tile_column_count) =
-        (choose_tile_size(m, max_row_count), choose_tile_size(n, max_column_count));
-    let mut tiles = Vec::new();
-    for (rows, block) in output.split_rows(tile_row_count) {
-        tiles.extend(block.split_columns(tile_column_count).map(|(columns, tile)| (rows.clone(), columns, tile)));
+    let (task_row_count, task_column_count) = choose_task_shape((m, n, k), form);
+    let mut tasks = Vec::new();
+    for (rows, block) in output.split_rows(task_row_count) {
+        tasks.extend(block.split_columns(task_column_count).map(|(columns, block)| (rows.clone(), columns, block)));
     }
-    run_tasks(tiles.into_iter(), |(rows, columns, mut tile)| {
-        let (mut left_buffer, mut right_buffer) = (Vec::new(), Vec::new());
-        for depths in split_range(k, DEPTH_BLOCK_SIZE) {
-            let left = match form {
-                MatmulForm::WeightGradient => left.slice_rows(depths.clone()).slice_columns(rows.clone()),
-                _ => left.slice_rows(rows.clone()).slice_columns(depths.clone()),
-            };
-            let right = match form {
-                MatmulForm::Forward => right.slice_rows(columns.clone()).slice_columns(depths.clone()),
-                _ => right.slice_rows(depths.clone()).slice_columns(columns.clone()),
-            };
-            let (left, right) = (left.widen(&mut left_buffer), right.widen(&mut right_buffer));
-            tile.store_product(left, right, form, accumulate || depths.start > 0);
-        }
+    run_tasks(tasks.into_iter(), |(rows, columns, mut output)| {
+        let left = if form == MatmulForm::WeightGradient { left.slice_columns(rows) } else { left.slice_rows(rows) };
+        let right = if form == MatmulForm::Forward { right.slice_rows(columns) } else { right.slice_columns(columns) };
+        Product { output: &mut output, left, right, form, accumulate }.run(get_arch());
     });
 }
 
-/// Splits `length` into nearly equal tiles: one, or an even number.
-fn choose_tile_size(length: usize, max_size: usize) -> usize {
-    match length.div_ceil(max_size) {
-        1 => length,
-        tile_count => length.div_ceil(tile_count.next_multiple_of(2)).next_multiple_of(64),
+/// Returns nearly equal tasks that keep every thread busy to the end. The result does not depend on them.
+fn choose_task_shape((m, n, k): (usize, usize, usize), form: MatmulForm) -> (usize, usize) {
+    let thread_count = rayon::current_num_threads();
+    // Each task packs `right` again, so tasks are tall. The weight gradient packs `left` too.
+    let aspect_ratio = if form == MatmulForm::WeightGradient { 1 } else { 4 };
+    let (mut row_part_count, mut column_part_count) = (m.div_ceil(MAX_TASK_LENGTH), n.div_ceil(MAX_TASK_LENGTH));
+    loop {
+        let row_count = m.div_ceil(row_part_count).next_multiple_of(TILE_ROW_COUNT);
+        let column_count = n.div_ceil(column_part_count).next_multiple_of(MAX_TILE_COLUMN_COUNT);
+        let task_count = m.div_ceil(row_count) * n.div_ceil(column_count);
+        let is_balanced =
+            task_count >= 8 * thread_count || (task_count >= 2 * thread_count && task_count % thread_count == 0);
+        let is_smallest = (row_count, column_count) == (TILE_ROW_COUNT, MAX_TILE_COLUMN_COUNT);
+        if is_balanced || is_smallest || row_count * column_count * k <= MIN_TASK_SIZE {
+            return (row_count, column_count);
+        }
+        match column_count == MAX_TILE_COLUMN_COUNT || row_count > aspect_ratio * column_count {
+            true => row_part_count += 1,
+            false => column_part_count += 1,
+        }
     }
 }

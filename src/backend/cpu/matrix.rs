@@ -1,11 +1,12 @@
-//! Strided matrix views of slices, and the call into the `gemm` crate. With `memory`, the backend's only unsafe code.
+//! Strided matrix views of slices. With `memory`, the backend's only unsafe code.
 
 use std::marker::PhantomData;
 use std::ops::Range;
 
 use half::bf16;
 
-use super::vector::convert;
+use super::tile_kernel::Product;
+use super::vector::{convert, get_arch};
 use crate::backend::operations::MatmulForm;
 
 fn count_rows(length: usize, column_count: usize, row_stride: usize) -> usize {
@@ -164,39 +165,8 @@ impl<'a> MatrixMut<'a> {
 
     /// Stores or adds the product of `left` and `right`, on the calling thread.
     pub fn store_product(&mut self, left: Matrix, right: Matrix, form: MatmulForm, accumulate: bool) {
-        let (m, n, k) = form.get_sizes(left.shape(), right.shape());
-        assert_eq!(self.shape(), (m, n), "wrong output shape of a {form:?} product");
-        // As (column stride, row stride).
-        let get_strides = |matrix: Matrix, is_transposed: bool| match is_transposed {
-            true => (matrix.row_stride as isize, 1),
-            false => (1, matrix.row_stride as isize),
-        };
-        let left_strides = get_strides(left, form == MatmulForm::WeightGradient);
-        let right_strides = get_strides(right, form == MatmulForm::Forward);
-        // SAFETY: the sizes and strides are those of the three views, and the output is borrowed exclusively.
-        unsafe {
-            gemm::gemm(
-                m,
-                n,
-                k,
-                self.pointer,
-                1,
-                self.row_stride as isize,
-                accumulate,
-                left.values.as_ptr(),
-                left_strides.0,
-                left_strides.1,
-                right.values.as_ptr(),
-                right_strides.0,
-                right_strides.1,
-                1.0,
-                1.0,
-                false,
-                false,
-                false,
-                gemm::Parallelism::None,
-            );
-        }
+        Product { output: self, left: Operand::F32(left), right: Operand::F32(right), form, accumulate }
+            .run(get_arch());
     }
 }
 

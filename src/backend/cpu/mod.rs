@@ -24,6 +24,7 @@ mod sampling;
 mod system;
 #[cfg(test)]
 mod tests;
+mod tile_kernel;
 mod vector;
 
 use anyhow::Result;

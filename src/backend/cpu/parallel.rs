@@ -1,5 +1,4 @@
-//! A task queue on rayon's pool. Callers define tasks from the problem's sizes alone, so results do not depend on
-//! the number of threads.
+//! A task queue on rayon's pool. No result may depend on the number of threads.
 
 use std::sync::Mutex;
 

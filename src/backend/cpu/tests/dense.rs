@@ -2,6 +2,7 @@ use pulp::Arch;
 
 use super::super::dot_kernel::multiply_rows;
 use super::super::matrix::{Matrix, MatrixMut, Operand};
+use super::super::tile_kernel::Product;
 use super::super::vector::{Element, compute_exp, compute_ln};
 use super::*;
 
@@ -32,13 +33,55 @@ fn exp_ln_and_rounding_match_the_libraries() {
     }
 }
 
-#[test]
-fn dot_kernel_is_correct_and_row_independent_on_each_instruction_set() {
+fn list_architectures() -> Vec<Arch> {
     let mut architectures = vec![Arch::Scalar, Arch::new()];
     #[cfg(target_arch = "x86_64")]
     architectures.extend(pulp::x86::V3::try_new().map(Arch::V3));
+    architectures
+}
+
+#[test]
+fn tile_kernel_is_correct_on_each_instruction_set() {
+    use MatmulForm::{Forward, InputGradient, WeightGradient};
+    // Sizes on both sides of a tile and of a block. Small integers keep every sum exact.
+    for (m, n, k) in [(1, 1, 1), (6, 64, 8), (13, 197, 259), (23, 15, 513)] {
+        let create_values = |seed, count| -> Vec<f64> {
+            RandomKey([seed, 0]).generate_values(count, 8.0).into_iter().map(|value| value.round().into()).collect()
+        };
+        let (left, right) = (create_values(1, m * k), create_values(2, n * k));
+        let expected = multiply_transposed(&left, &right, k);
+        let layouts = [
+            (Forward, (left.clone(), k), (right.clone(), k)),
+            (InputGradient, (left.clone(), k), (transpose(&right, k), n)),
+            (WeightGradient, (transpose(&left, k), m), (transpose(&right, k), n)),
+        ];
+        for (form, left, right) in layouts {
+            let [floats, rounded] = [[&left, &right]; 2];
+            let floats =
+                floats.map(|(values, size)| (values.iter().map(|&value| value as f32).collect::<Vec<_>>(), *size));
+            let rounded = rounded
+                .map(|(values, size)| (values.iter().copied().map(half::bf16::from_f64).collect::<Vec<_>>(), *size));
+            let floats = floats.each_ref().map(|(values, size)| Operand::F32(Matrix::new(values, *size)));
+            let rounded = rounded.each_ref().map(|(values, size)| Operand::Bf16(Matrix::new(values, *size)));
+            for (arch, [left, right]) in
+                list_architectures().into_iter().flat_map(|arch| [(arch, floats), (arch, rounded)])
+            {
+                let mut output = vec![f32::NAN; m * n];
+                for (accumulate, factor) in [(false, 1.0), (true, 2.0)] {
+                    Product { output: &mut MatrixMut::new(&mut output, n), left, right, form, accumulate }.run(arch);
+                    let is_equal =
+                        output.iter().zip(&expected).all(|(&actual, expected)| f64::from(actual) == factor * expected);
+                    assert!(is_equal, "{form:?} of {m} x {n} x {k} on {arch:?}");
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn dot_kernel_is_correct_and_row_independent_on_each_instruction_set() {
     for (arch, (column_count, depth)) in
-        architectures.into_iter().flat_map(|arch| [(1, 3), (6, 64), (19, 53)].map(|shape| (arch, shape)))
+        list_architectures().into_iter().flat_map(|arch| [(1, 3), (6, 64), (19, 53)].map(|shape| (arch, shape)))
     {
         let input = RandomKey([1, 0]).generate_values(7 * depth, 1.0);
         let rounded: Vec<_> = RandomKey([2, 0])
