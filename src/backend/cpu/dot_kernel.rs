@@ -43,7 +43,8 @@ impl<T: Element> WithSimd for Product<'_, T> {
                 row += match row_count - row {
                     1 => self.multiply_tile::<S, 1>(simd, row, columns),
                     4.. if S::REGISTER_COUNT >= 32 => self.multiply_tile::<S, 4>(simd, row, columns),
-                    _ => self.multiply_tile::<S, 2>(simd, row, columns),
+                    2 | 4 => self.multiply_tile::<S, 2>(simd, row, columns),
+                    _ => self.multiply_tile::<S, 3>(simd, row, columns),
                 };
             }
         }
@@ -60,25 +61,28 @@ impl<T: Element> Product<'_, T> {
         columns: [usize; STREAM_COUNT],
     ) -> usize {
         let depth = self.input.shape().1;
+        let vector_count = depth / S::F32_LANES;
+        let offset = vector_count * S::F32_LANES;
+        // Equal lengths, which let the compiler drop the bounds checks of the loop.
         let (mut inputs, mut weights) = ([&[][..]; ROW_COUNT], [&[][..]; STREAM_COUNT]);
         for (row, input) in inputs.iter_mut().enumerate() {
-            *input = self.input.row(first_row + row);
+            *input = &S::as_simd_f32s(self.input.row(first_row + row)).0[..vector_count];
         }
         for (weight, column) in weights.iter_mut().zip(columns) {
-            *weight = &self.weight.row(column)[..depth];
+            *weight = &self.weight.row(column)[..offset];
         }
         let mut sums = [[simd.splat_f32s(0.0); STREAM_COUNT]; ROW_COUNT];
-        let mut offset = 0;
-        while depth - offset >= S::F32_LANES {
-            for stream in 0..STREAM_COUNT {
-                prefetch(weights[stream].as_ptr().wrapping_add(offset).wrapping_byte_add(PREFETCH_BYTE_COUNT));
-                let weight = load_vector::<S, T>(&weights[stream][offset..]);
+        let [first, second, third, fourth] = weights.map(|weight| weight.chunks_exact(S::F32_LANES));
+        for (index, (((first, second), third), fourth)) in
+            (0..vector_count).zip(first.zip(second).zip(third).zip(fourth))
+        {
+            for (stream, weights) in [first, second, third, fourth].into_iter().enumerate() {
+                prefetch(weights.as_ptr().wrapping_byte_add(PREFETCH_BYTE_COUNT));
+                let weight = load_vector::<S, T>(weights);
                 for row in 0..ROW_COUNT {
-                    let input = load_vector::<S, f32>(&inputs[row][offset..]);
-                    sums[row][stream] = simd.mul_add_e_f32s(input, weight, sums[row][stream]);
+                    sums[row][stream] = simd.mul_add_e_f32s(inputs[row][index], weight, sums[row][stream]);
                 }
             }
-            offset += S::F32_LANES;
         }
         for (row, sums) in sums.into_iter().enumerate() {
             let output = self.output.row(first_row + row);
