@@ -100,7 +100,8 @@ struct UpdateParams {
     float* state[kMaxStateCount];
     float* gradient;
     const float* squared_norm;
-    int64_t length;
+    const uint32_t* used_row_bits;  // null if all are used; see `UsedRows`
+    int64_t length, row_size;
     float max_norm;
     union {
         Rule rule;
@@ -110,19 +111,29 @@ struct UpdateParams {
 
 template <typename Rule>
 __device__ void update_parameters(const UpdateParams<Rule>& params) {
-    static_assert(sizeof(params) == 120 && Rule::kStateCount <= kMaxStateCount);
+    static_assert(sizeof(params) == 136 && Rule::kStateCount <= kMaxStateCount);
     constexpr int kQuadCount = OptimizerTiles::kUpdateQuadCount, kStep = OptimizerTiles::kThreadCount * kQuadLength;
     const int64_t start = int64_t{blockIdx.x} * kQuadCount * kStep + threadIdx.x * kQuadLength;
     const float squared_norm = *params.squared_norm;
+    bool is_used[kQuadCount];
+#pragma unroll
+    for (int quad = 0; quad < kQuadCount; ++quad) {
+        const int64_t offset = start + quad * kStep;
+        is_used[quad] = offset < params.length;
+        if (params.used_row_bits && is_used[quad]) {
+            const uint32_t row = uint32_t(offset / kQuadLength) / uint32_t(params.row_size / kQuadLength);
+            is_used[quad] = params.used_row_bits[row / 32] >> row % 32 & 1;
+        }
+    }
     Quad<float> parameters[kQuadCount], gradients[kQuadCount], states[kQuadCount][kMaxStateCount];
 #pragma unroll
     for (int quad = 0; quad < kQuadCount; ++quad) {
         const int64_t offset = start + quad * kStep;
         parameters[quad] = Quad<float>::load_if(offset < params.length, params.parameters + offset);
-        gradients[quad] = Quad<float>::load_if(offset < params.length, params.gradient + offset);
+        gradients[quad] = Quad<float>::load_if(is_used[quad], params.gradient + offset);
 #pragma unroll
         for (int buffer = 0; buffer < Rule::kStateCount; ++buffer) {
-            states[quad][buffer] = Quad<float>::load_if(offset < params.length, params.state[buffer] + offset);
+            states[quad][buffer] = Quad<float>::load_if(is_used[quad], params.state[buffer] + offset);
         }
     }
     const float clip_factor = fminf(1.0f, params.max_norm / (sqrtf(squared_norm) + 1e-6f));
@@ -130,7 +141,7 @@ __device__ void update_parameters(const UpdateParams<Rule>& params) {
     for (int quad = 0; quad < kQuadCount; ++quad) {
         const int64_t offset = start + quad * kStep;
         if (offset >= params.length) return;
-        Quad<float>{}.store(params.gradient + offset);
+        if (is_used[quad]) Quad<float>{}.store(params.gradient + offset);
         if (!isfinite(squared_norm)) continue;
         float state[kQuadLength][kMaxStateCount];
         const auto updated = Quad<float>::generate([&](int index) {
@@ -143,6 +154,7 @@ __device__ void update_parameters(const UpdateParams<Rule>& params) {
         if (params.operand_copy) {
             Quad<bf16>::generate([&](int index) { return updated[index]; }).store(params.operand_copy + offset);
         }
+        if (!is_used[quad]) continue;
 #pragma unroll
         for (int buffer = 0; buffer < Rule::kStateCount; ++buffer) {
             Quad<float>::generate([&](int index) { return state[index][buffer]; }).store(params.state[buffer] + offset);

@@ -79,7 +79,13 @@ fn run_steps(harness: &Harness, rule: UpdateRule, count: usize, max_norm: f32, r
             step,
         };
         let updated_tensors = state.iter().chain([parameters, gradient]);
-        let cost = Cost::count_bytes(updated_tensors.clone().chain(updated_tensors).chain(&operand_copy));
+        let cost = match row_size {
+            None => Cost::count_bytes(updated_tensors.clone().chain(updated_tensors).chain(&operand_copy)),
+            Some(_) => Cost::Bytes(
+                2 * (parameters.byte_count() + (1 + state.len()) * gradient.byte_count() / 5)
+                    + operand_copy.as_ref().map_or(0, |copy| copy.byte_count()),
+            ),
+        };
         harness.run("update_parameters", cost, &|device| device.update_parameters(&arguments))?;
         let tolerance = Tolerance::for_sum(step as usize);
         harness.record(&format!("step {step} parameters"), parameters, tolerance)?;

@@ -24,13 +24,15 @@ define_params! {
 }
 
 define_params! {
-    struct UpdateParams: 120 {
+    struct UpdateParams: 136 {
         parameters: u64,
         operand_copy: u64,
         state: [u64; 4],
         gradient: u64,
         squared_norm: u64,
+        used_row_bits: u64,
         length: u64,
+        row_size: u64,
         max_norm: f32,
         coefficients: [f32; 11],
     }
@@ -83,6 +85,10 @@ pub fn update_parameters(backend: &CudaBackend, arguments: &UpdateParameters) ->
         max_norm: arguments.max_norm,
         ..Default::default()
     };
+    // SGD's state includes the weight decay, so it has no unused row.
+    if let (Some(rows), UpdateRule::AdamW { .. }) = (arguments.used_rows, arguments.rule) {
+        (params.used_row_bits, params.row_size) = (rows.bits.address(), rows.row_size as u64);
+    }
     for (index, buffer) in arguments.state.iter().enumerate() {
         params.state[index] = buffer.address();
     }

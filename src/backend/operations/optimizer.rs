@@ -68,7 +68,7 @@ impl UpdateParameters<'_> {
 }
 
 /// Marks the rows of an embedding table that have ever had a gradient. The gradient and the state of every other row
-/// are zero, so AdamW need not touch them: it only decays that row. A backend that ignores this gives the same bits.
+/// are zero, so AdamW need not touch them: it only decays that row.
 #[derive(Clone, Copy)]
 pub struct UsedRows<'a> {
     /// One row of words; table row r is bit r % 32 of word r / 32. It covers any padding after the table too.
