@@ -13,6 +13,7 @@ use half::slice::HalfFloatSliceExt;
 use super::decode::{DecodeTokens, StoreKv};
 use super::memory::{Arena, Region};
 use super::operations::*;
+use super::planner::PlanningBackend;
 use super::{DType, Tensor};
 
 #[derive(Clone, Debug)]
@@ -24,6 +25,8 @@ pub struct DeviceInfo {
     pub supports_bf16: bool,
     /// Peak memory bandwidth in bytes a second, if the device reports it.
     pub memory_bandwidth: Option<f64>,
+    /// What the backend has allocated for itself.
+    pub workspace_byte_count: usize,
 }
 
 /// The sizes of a model that a backend may limit.
@@ -39,6 +42,14 @@ pub struct ModelSizes {
 /// Waits for a copy to the host that is already queued, and returns its words.
 pub type Download = Box<dyn FnOnce() -> Result<Vec<u32>>>;
 
+/// Constant bytes in host memory, which a device copies while it computes.
+pub trait HostBuffer {
+    /// Starts a copy to `target` after the work that is queued so far. Later work runs beside it.
+    fn start_copy(&self, target: &Tensor) -> Result<()>;
+    /// Makes later work wait for that copy. The host does not wait.
+    fn finish_copy(&self) -> Result<()>;
+}
+
 /// Memory and transfers. Transfers and operations take effect in the order of the calls.
 pub trait Backend: Operations {
     fn get_info(&self) -> &DeviceInfo;
@@ -53,6 +64,7 @@ pub trait Backend: Operations {
     /// # Safety
     /// `allocate(byte_count)` must have returned `address`, and no later call may use it.
     unsafe fn free(&self, address: u64, byte_count: usize);
+    fn create_host_buffer(&self, bytes: &[u8]) -> Result<Box<dyn HostBuffer>>;
     /// `bytes` may be reused on return. A small upload does not wait for the device.
     fn upload(&self, target: &Tensor, bytes: &[u8]) -> Result<()>;
     /// Waits for all queued work.
@@ -68,6 +80,12 @@ macro_rules! define_operations {
         /// Each method may assume that the `check` of its arguments has passed.
         pub trait Operations {
             $(fn $method(&self, arguments: &$arguments) -> Result<()>;)*
+        }
+
+        impl Operations for PlanningBackend {
+            $(fn $method(&self, _arguments: &$arguments) -> Result<()> {
+                anyhow::bail!("a planning device runs no operation")
+            })*
         }
 
         impl Device {
@@ -123,14 +141,33 @@ pub struct Device {
     /// Gives each scratch tensor its own poisoned allocation, so that checkers see overruns and stale reads.
     is_checked: bool,
     is_planning: Cell<bool>,
+    /// What a planning device has allocated.
+    planned_byte_count: Rc<Cell<usize>>,
     arena: RefCell<Option<Rc<Arena>>>,
     profile: RefCell<Option<BTreeMap<&'static str, OperationTime>>>,
 }
 
 impl Device {
     pub fn new(backend: Rc<dyn Backend>, dtype: DType, is_checked: bool) -> Self {
-        let (arena, profile) = Default::default();
-        Self { backend, dtype, is_checked, is_planning: Cell::new(false), arena, profile }
+        let (is_planning, planned_byte_count, arena, profile) = Default::default();
+        Self { backend, dtype, is_checked, is_planning, planned_byte_count, arena, profile }
+    }
+
+    /// Returns a device with `capacity` free bytes that skips operations and uploads, and only counts allocations.
+    pub fn create_planner(&self, capacity: Option<usize>) -> Self {
+        let used_byte_count = Rc::<Cell<usize>>::default();
+        let backend =
+            PlanningBackend { target: self.backend.clone(), capacity, used_byte_count: used_byte_count.clone() };
+        let device = Self::new(Rc::new(backend), self.dtype, false);
+        Self { is_planning: Cell::new(true), planned_byte_count: used_byte_count, ..device }
+    }
+
+    pub fn is_planning(&self) -> bool {
+        self.is_planning.get()
+    }
+
+    pub fn get_planned_byte_count(&self) -> usize {
+        self.planned_byte_count.get()
     }
 
     pub fn dtype(&self) -> DType {
@@ -171,9 +208,9 @@ impl Device {
     pub fn measure_scratch(&self, work: impl FnOnce() -> Result<()>) -> Result<usize> {
         let planning_arena = Arena::new(None);
         let arena = self.arena.replace(Some(planning_arena.clone()));
-        self.is_planning.set(true);
+        let was_planning = self.is_planning.replace(true);
         let result = work();
-        self.is_planning.set(false);
+        self.is_planning.set(was_planning);
         self.arena.replace(arena);
         assert_eq!(Rc::strong_count(&planning_arena), 1, "a scratch tensor outlives the planning run");
         result.map(|()| planning_arena.get_peak_byte_count())
@@ -184,7 +221,26 @@ impl Device {
         Ok(self.backend.get_free_byte_count()?.map_or(usize::MAX, |free| free - (free / 8).min(512 << 20)))
     }
 
-    /// Replaces the arena with one of `byte_count` bytes. `remedy` names the flags that lower that number.
+    /// Splits `count` into the fewest equal parts whose scratch fits, and returns the size of a part and its bytes,
+    /// which `measure` gives for a size. A size of 1 is returned even if it does not fit.
+    pub fn split_to_fit(
+        &self,
+        count: usize,
+        mut measure: impl FnMut(usize) -> Result<usize>,
+    ) -> Result<(usize, usize)> {
+        let (free_byte_count, mut size) = (self.get_plannable_byte_count()?, count);
+        loop {
+            let byte_count = measure(size)?;
+            if byte_count <= free_byte_count || size == 1 {
+                return Ok((size, byte_count));
+            }
+            // Bytes grow at most in proportion to the size, so no larger one fits.
+            let max_size = (size as u128 * free_byte_count as u128 / byte_count as u128).max(1) as usize;
+            size = count.div_ceil(count.div_ceil(max_size));
+        }
+    }
+
+    /// As `allocate_arena`, if the bytes can be planned. `remedy` names the flags that lower their number.
     pub fn reserve_scratch(&self, byte_count: usize, remedy: &str) -> Result<()> {
         self.arena.take();
         let available_count = self.get_plannable_byte_count()?;
@@ -195,6 +251,12 @@ impl Device {
             self.backend.get_info().identifier,
             available_count >> 20
         );
+        self.allocate_arena(byte_count)
+    }
+
+    /// Replaces the arena with one of `byte_count` bytes.
+    pub fn allocate_arena(&self, byte_count: usize) -> Result<()> {
+        self.arena.take();
         if !self.is_checked {
             self.arena.replace(Some(Arena::new(Some(Region::allocate(&self.backend, byte_count)?))));
         }
@@ -252,7 +314,8 @@ impl Device {
         result.map(|()| profile)
     }
 
-    fn run_operation(&self, name: &'static str, operation: impl FnOnce() -> Result<()>) -> Result<()> {
+    /// Skips `operation` in planning, and times it in a profile.
+    pub fn run_operation(&self, name: &'static str, operation: impl FnOnce() -> Result<()>) -> Result<()> {
         if self.is_planning.get() {
             return Ok(());
         }

@@ -12,6 +12,10 @@ use super::Backend;
 
 const ALIGNMENT: usize = 256;
 
+pub fn format_gibibytes(byte_count: usize) -> String {
+    format!("{:.2} GiB", byte_count as f64 / f64::from(1 << 30))
+}
+
 /// A range of device memory, released on drop.
 pub(super) struct Region {
     pub address: u64,

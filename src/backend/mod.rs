@@ -6,9 +6,11 @@ pub mod decode;
 mod device;
 mod memory;
 pub mod operations;
+mod planner;
 mod select;
 mod tensor;
 
-pub use device::{Backend, Device, DeviceInfo, Download, ModelSizes, OperationTime, Operations};
+pub use device::{Backend, Device, DeviceInfo, Download, HostBuffer, ModelSizes, OperationTime, Operations};
+pub use memory::format_gibibytes;
 pub use select::{DeviceChoice, DeviceSettings, open_device};
 pub use tensor::{DType, Tensor};

@@ -5,7 +5,7 @@ use std::rc::Rc;
 use anyhow::{Context, Result, ensure};
 
 use super::cpu::CpuBackend;
-use super::cuda::{self, CudaBackend};
+use super::cuda::{self, CudaBackend, Tuning};
 use super::{Backend, DType, Device};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,6 +23,7 @@ pub struct DeviceSettings {
     pub dtype: Option<DType>,
     /// CUDA graphs and dependent launch, which do not change results.
     pub uses_graphs: bool,
+    pub tuning: Tuning,
     /// See `Device::new`.
     pub is_checked: bool,
 }
@@ -30,7 +31,9 @@ pub struct DeviceSettings {
 /// Returns the device, and notices about choices that were made for the user.
 pub fn open_device(settings: DeviceSettings) -> Result<(Device, Vec<String>)> {
     let mut notices = Vec::new();
-    let open_gpu = |index| anyhow::Ok(Rc::new(CudaBackend::open(index, settings.uses_graphs)?) as Rc<dyn Backend>);
+    let open_gpu = |index| {
+        anyhow::Ok(Rc::new(CudaBackend::open(index, settings.uses_graphs, settings.tuning)?) as Rc<dyn Backend>)
+    };
     let gpu = match settings.choice {
         DeviceChoice::Cuda(index) => Some(open_gpu(index).with_context(|| format!("cannot use cuda:{index}"))?),
         DeviceChoice::Auto if cuda::is_driver_present() => {

@@ -58,3 +58,12 @@ pub fn measure_kernels(
     }
     Ok(reports)
 }
+
+/// Returns a real GPU's TFLOP/s in the fastest form of a large product.
+pub(super) fn measure_gemm_rate(device: &Device, seed: u64) -> Result<Option<f64>> {
+    if !device.backend().get_info().is_gpu || is_emulated(device) {
+        return Ok(None);
+    }
+    let reports = measure_kernels(device, "matmul/4096x4096-to-4096", seed, |_| {})?;
+    Ok(reports.iter().filter_map(|report| report.teraflops_per_second).reduce(f64::max))
+}

@@ -82,7 +82,7 @@ pub(super) struct MemoryMeter<'a> {
 impl<'a> MemoryMeter<'a> {
     pub fn start(device: &'a Device) -> Result<Self> {
         // The previous workload's scratch would count as this one's.
-        device.reserve_scratch(0, "")?;
+        device.allocate_arena(0)?;
         Ok(Self { device, initial_free_byte_count: device.backend().get_free_byte_count()? })
     }
 

@@ -11,7 +11,8 @@ use super::measurement::{
 use super::workloads::OpdWorkload;
 use crate::backend::Device;
 use crate::jobs::opd::distiller::Distiller;
-use crate::jobs::opd::step::{MicroBatch, StepShape, Stepper};
+use crate::jobs::opd::memory::{MemoryPlan, MemoryPlanner, StepShape};
+use crate::jobs::opd::step::{MicroBatch, Stepper};
 use crate::model::config_file::parse_config;
 use crate::model::decoder::{Decoder, TrainableDecoder};
 use crate::random::{Purpose, RandomKey};
@@ -34,6 +35,7 @@ pub struct StepReport {
 #[derive(Debug, Serialize)]
 pub struct OpdReport {
     pub workload: OpdWorkload,
+    pub plan: MemoryPlan,
     pub step_seconds: f64,
     /// Prefill and decoding.
     pub rollout_seconds: f64,
@@ -55,43 +57,68 @@ pub struct OpdReport {
     pub profile: Vec<OperationReport>,
 }
 
+fn create_rollout_settings(workload: &OpdWorkload) -> RolloutSettings {
+    RolloutSettings {
+        sampling: Sampling { temperature: 1.0, top_k: 0, top_p: 1.0 },
+        max_prompt_length: workload.prompt_length,
+        max_completion_length: workload.completion_length,
+    }
+}
+
+/// As `MemoryPlanner::create_plan`.
+pub fn plan_memory(device: &Device, workload: &OpdWorkload, free_byte_count: Option<usize>) -> Result<MemoryPlan> {
+    let planner = MemoryPlanner {
+        student: &parse_config(&workload.student)?,
+        teacher: &parse_config(&workload.teacher)?,
+        optimizer: OptimizerSettings::create_adamw(workload.learning_rate),
+        rollout: create_rollout_settings(workload),
+        shape: StepShape {
+            micro_batch_count: 1,
+            sequence_count: workload.completion_lengths.len(),
+            prompt_length: workload.prompt_length,
+            completion_length: workload.completion_length,
+            request_count: workload.completion_lengths.len(),
+            teacher_request_count: 0,
+        },
+    };
+    planner.create_plan(device, workload.teacher_offload, free_byte_count)
+}
+
 pub fn measure_workload(device: &Device, workload: &OpdWorkload, settings: RunSettings) -> Result<OpdReport> {
     let &OpdWorkload { batch_size, prompt_length, completion_length, beta, learning_rate, .. } = workload;
     let RunSettings { warmup_step_count, step_count, is_profiled, seed } = settings;
     let meter = MemoryMeter::start(device)?;
+    let plan = plan_memory(device, workload, device.backend().get_free_byte_count()?)?;
 
     let length = prompt_length + completion_length;
     let student = &TrainableDecoder::load(device, &parse_config(&workload.student)?, length, |parameter| {
         Ok(generate_parameter(seed, Role::Student, parameter))
     })?;
-    let teacher = &Decoder::load(device, &parse_config(&workload.teacher)?, length, |parameter| {
-        Ok(generate_parameter(seed, Role::Teacher, parameter))
-    })?;
+    let teacher = &Decoder::load_frozen(
+        device,
+        &parse_config(&workload.teacher)?,
+        length,
+        plan.is_teacher_offloaded,
+        |parameter| Ok(generate_parameter(seed, Role::Teacher, parameter)),
+    )?;
     let optimizer = Optimizer::new(device, &student.parameters, OptimizerSettings::create_adamw(learning_rate))?;
-    let sampling = Sampling { temperature: 1.0, top_k: 0, top_p: 1.0 };
-    let rollout_settings =
-        RolloutSettings { sampling, max_prompt_length: prompt_length, max_completion_length: completion_length };
     let stepper = Stepper::new(
-        Distiller { device, student, teacher, beta, temperature: 1.0 },
-        Rollout::new(device, &student.decoder, rollout_settings, |_| true, &[])?,
-        StepShape {
-            micro_batch_count: 1,
-            sequence_count: batch_size,
-            prompt_length,
-            completion_length,
-            request_count: batch_size,
-        },
-        0,
+        Distiller { device, student, teacher, teacher_pass_count: plan.teacher_pass_count, beta, temperature: 1.0 },
+        Rollout::new(device, &student.decoder, create_rollout_settings(workload), |_| true, &[])?,
+        &plan,
     )?;
 
     let prompt_key = RandomKey::derive(seed, Purpose::Synthetic, u32::MAX, 0, 0);
     let create_token =
         |index| (prompt_key.generate_bits(index as u64) % student.decoder.config.vocab_size as u64) as u32;
     let prompts: Vec<u32> = (0..batch_size * prompt_length).map(create_token).collect();
+    let row_prompts =
+        prompts.chunks(prompt_length).flat_map(|prompt| std::iter::repeat_n(prompt, workload.generation_count));
     let create_requests = |step: usize| {
-        let rows = prompts.chunks(prompt_length).zip(0..);
-        rows.map(|(prompt, row)| Request {
+        let rows = row_prompts.clone().zip(&workload.completion_lengths).zip(0..);
+        rows.map(|((prompt, &max_length), row)| Request {
             prompt,
+            max_length: Some(max_length),
             key: RandomKey::derive(seed, Purpose::Rollout, step as u32, row, 0),
         })
         .collect::<Vec<_>>()
@@ -99,7 +126,7 @@ pub fn measure_workload(device: &Device, workload: &OpdWorkload, settings: RunSe
     let run_step = |step: usize| {
         let start = Instant::now();
         let queued = stepper.accumulate_gradient(&[MicroBatch::OnPolicy(create_requests(step))])?;
-        let rows = prompts.chunks(prompt_length).zip(&queued.completions);
+        let rows = row_prompts.clone().zip(&queued.completions);
         let token_ids = rows.map(|(prompt, completion)| [prompt, completion].concat()).collect();
         let (metrics, gradient_norm) = finish_step(&optimizer, Box::new(|| queued.wait()), step, learning_rate, None)?;
         let seconds = start.elapsed().as_secs_f64();
@@ -118,16 +145,19 @@ pub fn measure_workload(device: &Device, workload: &OpdWorkload, settings: RunSe
         compute_median(steps[warmup_step_count..].iter().map(get_seconds).collect())
     };
     let step_seconds = get_median(|step| step.seconds);
-    let token_seconds = profile["decode_tokens"].seconds / completion_length as f64;
-    let decode_bytes_per_second = count_decode_bytes(&student.decoder, workload) as f64 / token_seconds;
+    let waves = workload.completion_lengths.chunks(plan.wave_size);
+    let token_count: usize = waves.flat_map(|lengths| lengths.iter().max()).sum();
+    let decode_seconds = profile["decode_tokens"].seconds;
+    let decode_bytes_per_second = count_decode_bytes(&student.decoder, workload, token_count) as f64 / decode_seconds;
     let info = device.backend().get_info();
     Ok(OpdReport {
         workload: workload.clone(),
+        plan,
         step_seconds,
         rollout_seconds: get_median(|step| step.rollout_seconds),
         training_seconds: get_median(|step| step.seconds - step.rollout_seconds),
-        tokens_per_second: (batch_size * length) as f64 / step_seconds,
-        decode_microseconds_per_token: token_seconds * 1e6,
+        tokens_per_second: steps[0].token_ids.iter().map(Vec::len).sum::<usize>() as f64 / step_seconds,
+        decode_microseconds_per_token: decode_seconds * 1e6 / token_count as f64,
         decode_bytes_per_second,
         decode_bandwidth_share: info.memory_bandwidth.map(|bandwidth| decode_bytes_per_second / bandwidth),
         peak_bytes: meter.read_peak()?,
@@ -137,10 +167,11 @@ pub fn measure_workload(device: &Device, workload: &OpdWorkload, settings: RunSe
     })
 }
 
-/// Returns the mean bytes that one token of every row must read, for a dense student with a tied head.
-fn count_decode_bytes(student: &Decoder, workload: &OpdWorkload) -> usize {
-    let (config, position_count) = (&student.config, workload.prompt_length + workload.completion_length / 2);
+/// Returns the bytes that a rollout of `token_count` decoding steps must read, for a dense student with a tied head.
+fn count_decode_bytes(student: &Decoder, workload: &OpdWorkload, token_count: usize) -> usize {
+    let lengths = workload.completion_lengths.iter();
+    let position_count: usize = lengths.map(|length| length * (workload.prompt_length + length / 2)).sum();
+    let config = &student.config;
     let position_size = config.layer_count * 2 * config.heads.kv_head_count * config.heads.head_dim;
-    (student.layout.element_count + workload.batch_size * position_count * position_size)
-        * student.operands.dtype().get_size()
+    (token_count * student.layout.element_count + position_count * position_size) * student.operands.dtype().get_size()
 }

@@ -5,6 +5,7 @@ use std::time::Instant;
 use anyhow::Result;
 use serde::Serialize;
 
+use super::kernels::measure_gemm_rate;
 use super::measurement::{
     MemoryMeter, OperationReport, Role, RunSettings, check_step, compute_median, generate_parameter, sort_profile,
 };
@@ -34,6 +35,8 @@ pub struct RlcdReport {
     pub tokens_per_second: f64,
     /// Of the linear layers' necessary products, over the whole step.
     pub teraflops_per_second: f64,
+    /// That rate over the GPU's in one large product.
+    pub gemm_rate_share: Option<f64>,
     /// As `MemoryMeter::read_peak`.
     pub peak_bytes: Option<usize>,
     pub warmup_step_count: usize,
@@ -83,12 +86,14 @@ pub fn measure_workload(device: &Device, workload: &RlcdWorkload, settings: RunS
     let steps = (1..=warmup_step_count + step_count).map(run_step).collect::<Result<Vec<_>>>()?;
     let profile = is_profiled.then(|| device.profile(|| run_step(steps.len() + 1).map(drop))).transpose()?;
     let step_seconds = compute_median(steps[warmup_step_count..].iter().map(|step| step.seconds).collect());
+    let teraflops_per_second = count_flops(workload) as f64 / step_seconds / 1e12;
     Ok(RlcdReport {
         workload: workload.clone(),
         step_seconds,
         tokens_per_second: shape.token_count as f64 / step_seconds,
-        teraflops_per_second: count_flops(workload) as f64 / step_seconds / 1e12,
+        teraflops_per_second,
         peak_bytes: meter.read_peak()?,
+        gemm_rate_share: measure_gemm_rate(device, seed)?.map(|rate| teraflops_per_second / rate),
         warmup_step_count,
         steps,
         profile: profile.map_or_default(sort_profile),

@@ -4,10 +4,11 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use crate::formats::json::JsonObject;
+use crate::jobs::opd::memory::TeacherOffload;
 use crate::model::encoder::config::{EncoderConfig, QUESTION_TYPE_COUNT};
 use crate::random::RandomKey;
 
-pub const OPD_WORKLOAD_NAMES: [&str; 4] = ["opd", "opd-wide", "opd-smol", "opd-qwen"];
+pub const OPD_WORKLOAD_NAMES: [&str; 6] = ["opd", "opd-wide", "opd-smol", "opd-qwen", "opd-think", "opd-large"];
 pub const RLCD_WORKLOAD_NAMES: [&str; 2] = ["rlcd", "rlcd-long"];
 
 #[derive(Clone, Debug, Serialize)]
@@ -17,9 +18,13 @@ pub struct OpdWorkload {
     pub student: JsonObject,
     pub teacher: JsonObject,
     pub batch_size: usize,
+    /// Rollouts of each prompt.
+    pub generation_count: usize,
     pub prompt_length: usize,
-    /// Every rollout runs to this length.
     pub completion_length: usize,
+    /// The length at which each rollout stops, by prompt and then by generation.
+    pub completion_lengths: Vec<usize>,
+    pub teacher_offload: TeacherOffload,
     pub beta: f32,
     pub learning_rate: f64,
 }
@@ -87,21 +92,44 @@ impl OpdWorkload {
             "opd-smol" => {
                 (SMOLLM2.create_config(30, 576, 1536, (9, 3)), SMOLLM2.create_config(32, 960, 2560, (15, 5)), 8, 128)
             }
-            "opd-qwen" => {
+            "opd-qwen" | "opd-think" => {
                 (QWEN3.create_config(28, 1024, 3072, (16, 8)), QWEN3.create_config(28, 2048, 6144, (16, 8)), 8, 256)
+            }
+            "opd-large" => {
+                let mut teacher = QWEN3.create_config(40, 5120, 17408, (40, 8));
+                teacher["tie_word_embeddings"] = false.into();
+                (QWEN3.create_config(28, 1024, 3072, (16, 8)), teacher, 8, 256)
             }
             _ => return None,
         };
-        Some(Self {
+        let (generation_count, completion_length) = if name == "opd-think" { (4, 4096) } else { (1, 256) };
+        let mut workload = Self {
             name: name.to_owned(),
             student,
             teacher,
             batch_size,
             prompt_length,
-            completion_length: 256,
+            generation_count,
+            completion_length,
+            completion_lengths: Vec::new(),
+            teacher_offload: TeacherOffload::Auto,
             beta: 0.5,
             learning_rate: 1e-6,
-        })
+        };
+        workload.set_rollout_sizes(batch_size, completion_length);
+        Some(workload)
+    }
+
+    /// With several generations, the rollouts stop at evenly spread lengths, in a seeded order.
+    pub fn set_rollout_sizes(&mut self, batch_size: usize, completion_length: usize) {
+        let row_count = batch_size * self.generation_count;
+        let get_length = |row: usize| match self.generation_count {
+            1 => completion_length,
+            _ => (row * completion_length).div_ceil(row_count),
+        };
+        let mut lengths: Vec<_> = (1..=row_count).map(get_length).collect();
+        RandomKey::default().shuffle(&mut lengths);
+        (self.batch_size, self.completion_length, self.completion_lengths) = (batch_size, completion_length, lengths);
     }
 
     /// Sets a key in both models' configs.

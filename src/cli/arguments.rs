@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 use clap::{Args, ValueEnum};
 use serde_json::Value;
 
+use crate::backend::cuda::Tuning;
 use crate::backend::{DType, Device, DeviceChoice, DeviceSettings, open_device};
 use crate::console::print_notice;
 use crate::data::pipeline::TextSettings;
@@ -39,6 +40,8 @@ pub struct ComputeArguments {
     /// Gives each tensor its own poisoned allocation
     #[arg(long, hide = true)]
     pub checked: bool,
+    #[arg(skip)]
+    pub tuning: Tuning,
 }
 
 impl ComputeArguments {
@@ -59,8 +62,13 @@ impl ComputeArguments {
             Some(DTypeName::Bfloat16) => Some(DType::Bf16),
             Some(DTypeName::Float16) | None => None,
         };
-        let (device, notices) =
-            open_device(DeviceSettings { choice, dtype, uses_graphs: !self.no_graphs, is_checked: self.checked })?;
+        let (device, notices) = open_device(DeviceSettings {
+            choice,
+            dtype,
+            uses_graphs: !self.no_graphs,
+            tuning: self.tuning,
+            is_checked: self.checked,
+        })?;
         notices.iter().for_each(print_notice);
         if self.dtype == Some(DTypeName::Float16) {
             print_notice(format_args!("--dtype float16 runs as {}", device.dtype().get_name()));

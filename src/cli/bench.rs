@@ -5,9 +5,9 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use clap::Args;
 use clap::builder::PossibleValuesParser;
-use serde_json::json;
+use serde_json::{Value, json};
 
-use super::arguments::{ComputeArguments, parse_count};
+use super::arguments::{ComputeArguments, parse_assignment, parse_count, parse_positive};
 use crate::bench::kernels::{KernelReport, measure_kernels};
 use crate::bench::measurement::{OperationReport, RunSettings};
 use crate::bench::opd::OpdReport;
@@ -15,6 +15,7 @@ use crate::bench::rlcd::RlcdReport;
 use crate::bench::workloads::{OPD_WORKLOAD_NAMES, OpdWorkload, RLCD_WORKLOAD_NAMES, RlcdWorkload};
 use crate::bench::{is_emulated, opd, rlcd};
 use crate::formats::atomic::write_file;
+use crate::jobs::opd::memory::TeacherOffload;
 
 #[derive(Args)]
 pub struct BenchArguments {
@@ -36,6 +37,15 @@ pub struct BenchArguments {
     /// Times only the kernel cases whose name contains this text
     #[arg(long, value_name = "TEXT")]
     filter: Option<String>,
+    /// Prints each opd workload's memory plan for this many free gigabytes, and runs nothing
+    #[arg(long, value_name = "GB", value_parser = parse_positive, conflicts_with = "json")]
+    plan: Option<f64>,
+    /// Overrides a tile size or another choice of the CUDA backend; the report's `tuning` lists them
+    #[arg(long, value_name = "KEY=JSON", value_parser = parse_assignment)]
+    tune: Vec<(String, Value)>,
+    /// As in retort opd
+    #[arg(long, value_name = "WHEN", default_value = "auto")]
+    teacher_offload: TeacherOffload,
     #[command(flatten)]
     sizes: SizeOverrides,
     #[command(flatten)]
@@ -71,14 +81,23 @@ impl SizeOverrides {
         for (key, size) in [("num_hidden_layers", self.layers), ("vocab_size", self.vocab_size)] {
             size.inspect(|&size| workload.set_size(key, size));
         }
-        workload.batch_size = self.batch_size.map_or(workload.batch_size, usize::from);
         workload.prompt_length = self.prompt_length.map_or(workload.prompt_length, usize::from);
-        workload.completion_length = self.completion_length.map_or(workload.completion_length, usize::from);
+        workload.set_rollout_sizes(
+            self.batch_size.map_or(workload.batch_size, usize::from),
+            self.completion_length.map_or(workload.completion_length, usize::from),
+        );
     }
 }
 
 impl BenchArguments {
-    pub fn run(self) -> Result<()> {
+    fn find_opd_workload(&self, name: &str) -> Option<OpdWorkload> {
+        let mut workload = OpdWorkload { teacher_offload: self.teacher_offload, ..OpdWorkload::find(name)? };
+        self.sizes.apply(&mut workload);
+        Some(workload)
+    }
+
+    pub fn run(mut self) -> Result<()> {
+        self.compute.tuning = serde_json::from_value(self.tune.drain(..).collect()).context("--tune")?;
         let device = &self.compute.open_device()?;
         let (info, dtype, is_emulated) = (device.backend().get_info(), device.dtype().get_name(), is_emulated(device));
         let thread_count = rayon::current_num_threads();
@@ -97,8 +116,10 @@ impl BenchArguments {
         };
         let (mut workloads, mut kernels) = (Vec::new(), Vec::new());
         for name in &self.workloads {
-            if let Some(mut workload) = OpdWorkload::find(name) {
-                self.sizes.apply(&mut workload);
+            if let Some(gigabytes) = self.plan {
+                let workload = self.find_opd_workload(name).with_context(|| format!("{name} has no --plan"))?;
+                println!("{name}: {}", opd::plan_memory(device, &workload, Some((gigabytes * 1e9) as usize))?);
+            } else if let Some(workload) = self.find_opd_workload(name) {
                 let report =
                     opd::measure_workload(device, &workload, settings).with_context(|| format!("{name} failed"))?;
                 print_opd_report(&report);
@@ -119,6 +140,7 @@ impl BenchArguments {
                     "is_emulated": is_emulated,
                     "dtype": dtype,
                     "thread_count": thread_count,
+                    "tuning": self.compute.tuning,
                     "workloads": workloads,
                     "kernels": kernels,
                 });
@@ -150,13 +172,14 @@ fn print_rlcd_report(report: &RlcdReport) {
     println!("\n{}: {} items, {} tokens", workload.name, workload.items.len(), workload.count_tokens());
     let steps = report.steps.iter().map(|step| [step.loss, step.gradient_norm, step.seconds]);
     print_steps(steps, report.warmup_step_count, report.step_seconds, report.tokens_per_second);
-    println!("  linear layers{:10.3} TFLOP/s over the whole step", report.teraflops_per_second);
+    let share = report.gemm_rate_share.map_or_default(|share| format!(" ({:.0}% of a large product's)", 100.0 * share));
+    println!("  linear layers{:10.3} TFLOP/s over the whole step{share}", report.teraflops_per_second);
     print_resources(report.peak_bytes, &report.profile);
 }
 
 fn print_opd_report(report: &OpdReport) {
     let OpdWorkload { name, batch_size, prompt_length, completion_length, .. } = &report.workload;
-    println!("\n{name}: batch {batch_size}, {prompt_length} + {completion_length} tokens");
+    println!("\n{name}: batch {batch_size}, {prompt_length} + {completion_length} tokens; {}", report.plan);
     let steps = report.steps.iter().map(|step| [step.loss, step.gradient_norm, step.seconds]);
     print_steps(steps, report.warmup_step_count, report.step_seconds, report.tokens_per_second);
     println!("  rollout      {:10.2} ms", 1e3 * report.rollout_seconds);

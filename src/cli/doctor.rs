@@ -39,7 +39,7 @@ pub fn run() -> Result<()> {
     }
     let mut usable_count = 0;
     for index in 0..gpu_count {
-        match CudaBackend::open(index, true) {
+        match CudaBackend::open(index, true, Default::default()) {
             Ok(gpu) => {
                 let (info, cublas) = (gpu.get_info(), gpu.get_cublas_version());
                 let dtypes = if info.supports_bf16 { "bfloat16 and float32" } else { "float32 only" };

@@ -13,6 +13,7 @@ use super::original::{self, OriginalArguments};
 use super::sampling::SamplingArguments;
 use super::training::{TrainingArguments, publish_run};
 use crate::formats::dtype::StorageDType;
+use crate::jobs::opd::memory::TeacherOffload;
 use crate::jobs::opd::run_distillation;
 use crate::jobs::opd::settings::OpdSettings;
 
@@ -50,6 +51,9 @@ pub struct OpdArguments {
     /// Overrides a key of the teacher's config; may be repeated
     #[arg(long, value_name = "KEY=JSON", value_parser = parse_assignment, help_heading = "Model")]
     teacher_set: Vec<(String, Value)>,
+    /// Streams the teacher's layers from host memory; auto does so if a step does not fit on the GPU otherwise
+    #[arg(long, value_name = "WHEN", default_value = "auto", help_heading = "Model")]
+    teacher_offload: TeacherOffload,
     #[command(flatten)]
     template: TemplateArguments,
     #[command(flatten)]
@@ -80,6 +84,7 @@ impl OpdArguments {
             eval_fraction: self.training.eval_fraction,
             sample_every: self.sample_every,
             save_dtype: self.save_dtype,
+            teacher_offload: self.teacher_offload,
             no_graphs: self.compute.no_graphs,
             pth_copy,
         };

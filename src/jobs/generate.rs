@@ -127,7 +127,8 @@ impl<'a> Generator<'a> {
         let vocab_size = model.config.vocab_size;
         let mut rollout =
             settings.sampling.create_rollout(device, &decoder, pipeline, vocab_size, max_prompt_length)?;
-        let byte_count = rollout.plan_scratch(request_count.min(MAX_WAVE_SIZE))?;
+        let (wave_size, byte_count) = rollout.plan_waves(request_count.min(MAX_WAVE_SIZE))?;
+        rollout.wave_size = wave_size;
         device.reserve_scratch(byte_count, "lower --max-seq-len or --max-gen-len")?;
         work(&rollout)
     }

@@ -52,6 +52,11 @@ impl SamplingSettings {
         }
     }
 
+    pub fn create_rollout_settings(&self, max_prompt_length: usize) -> RolloutSettings {
+        let sampling = Sampling { temperature: self.temperature as f32, top_k: self.top_k, top_p: self.top_p as f32 };
+        RolloutSettings { sampling, max_prompt_length, max_completion_length: self.max_gen_len }
+    }
+
     /// Only ids that have a token and lie below `vocab_size` are sampled.
     pub fn create_rollout<'a>(
         &self,
@@ -61,8 +66,7 @@ impl SamplingSettings {
         vocab_size: usize,
         max_prompt_length: usize,
     ) -> Result<Rollout<'a>> {
-        let sampling = Sampling { temperature: self.temperature as f32, top_k: self.top_k, top_p: self.top_p as f32 };
-        let settings = RolloutSettings { sampling, max_prompt_length, max_completion_length: self.max_gen_len };
+        let settings = self.create_rollout_settings(max_prompt_length);
         let mask = pipeline.tokenizer.vocabulary.create_token_mask(vocab_size);
         Rollout::new(device, decoder, settings, |id| mask.get(id as usize) == Some(&true), &pipeline.stop_tokens)
     }
@@ -77,7 +81,11 @@ impl SamplingSettings {
     ) -> Vec<Request<'a>> {
         let repeat_prompt = |(record, prompt): (usize, &'a [u32])| {
             let derive_key = move |generation| RandomKey::derive(seed, purpose, step as u32, record as u32, generation);
-            (0..self.num_generations as u32).map(move |generation| Request { prompt, key: derive_key(generation) })
+            (0..self.num_generations as u32).map(move |generation| Request {
+                prompt,
+                key: derive_key(generation),
+                max_length: None,
+            })
         };
         prompts.into_iter().flat_map(repeat_prompt).collect()
     }

@@ -7,6 +7,7 @@ use super::batch::PackedBatch;
 use super::config::DecoderConfig;
 use super::layout::{Parameter, ParameterLayout};
 use super::mlp::{self, MlpActivations};
+use super::offload::OffloadedLayers;
 use super::parameters::{TrainableParameters, load_operands};
 use super::residual::{NormLayer, Residual, create_residual_gradient};
 use crate::backend::DType::F32;
@@ -22,6 +23,8 @@ pub struct Decoder {
     pub operands: Tensor,
     pub weights: DecoderWeights,
     pub rope_table: Tensor,
+    /// If present, a layer's `weights` are valid only during its turn in a forward pass, so the decoder cannot decode.
+    offloaded_layers: Option<OffloadedLayers>,
 }
 
 struct LayerActivations {
@@ -53,6 +56,27 @@ impl Decoder {
         Self::new(device, config, max_length, layout, operands)
     }
 
+    /// As `load`. With `is_offloaded`, the layers stay in host memory.
+    pub fn load_frozen(
+        device: &Device,
+        config: &DecoderConfig,
+        max_length: usize,
+        is_offloaded: bool,
+        read_parameter: impl FnMut(&Parameter) -> Result<Vec<f32>>,
+    ) -> Result<Self> {
+        if !is_offloaded {
+            return Self::load(device, config, max_length, read_parameter);
+        }
+        check_sizes(device, config)?;
+        let (layers, operands, layout) =
+            OffloadedLayers::load(device, &ParameterLayout::new(config), config.layer_count, read_parameter)?;
+        Ok(Self { offloaded_layers: Some(layers), ..Self::new(device, config, max_length, layout, operands)? })
+    }
+
+    pub fn is_offloaded(&self) -> bool {
+        self.offloaded_layers.is_some()
+    }
+
     fn new(
         device: &Device,
         config: &DecoderConfig,
@@ -62,7 +86,7 @@ impl Decoder {
     ) -> Result<Self> {
         let (weights, rope_table) =
             (layout.create_views(config, &operands), config.rope.upload_table(device, max_length)?);
-        Ok(Self { config: config.clone(), layout, operands, weights, rope_table })
+        Ok(Self { config: config.clone(), layout, operands, weights, rope_table, offloaded_layers: None })
     }
 
     /// Returns each token's hidden state after the final norm.
@@ -91,6 +115,7 @@ impl Decoder {
     ) -> Result<Residual> {
         let mut residual = Residual { stream: batch.embed(device, &self.weights.embedding)?, branch: None };
         for (index, layer) in self.weights.layers.iter().enumerate() {
+            self.offloaded_layers.as_ref().map_or(Ok(()), |layers| layers.fetch_layer(device, index))?;
             let (attention_residual, input) = self.get_norm(&layer.attention_norm).forward(device, residual)?;
             let settings = self.get_attention(layer, batch);
             let (branch, attention) = attention::forward(device, layer, settings, input, is_training)?;

@@ -12,6 +12,7 @@ use crate::backend::decode::{DecoderWeights, LayerWeights, Linear, Router};
 const GROUP_ALIGNMENT: usize = 64;
 
 pub const EMBEDDING_NAME: &str = "model.embed_tokens.weight";
+const FINAL_NORM_NAME: &str = "model.norm.weight";
 pub const HEAD_NAME: &str = "lm_head.weight";
 
 #[derive(Clone, Debug)]
@@ -64,7 +65,7 @@ impl ParameterLayout {
             let down: Vec<_> = mlps.iter().map(|mlp| (format!("{mlp}.down_proj"), hidden_size)).collect();
             layout.add_linear(&down, size, config.has_mlp_bias);
         }
-        layout.add_group([("model.norm.weight".to_owned(), vec![hidden_size])]);
+        layout.add_group([(FINAL_NORM_NAME.to_owned(), vec![hidden_size])]);
         if !config.is_tied {
             layout.add_group([(HEAD_NAME.to_owned(), vec![vocab_size, hidden_size])]);
         }
@@ -74,6 +75,13 @@ impl ParameterLayout {
     /// Returns the first parameter, which is the embedding, with the padding after it.
     pub fn get_embedding_range(&self) -> Range<usize> {
         0..self.parameters[1].range.start
+    }
+
+    /// Returns the range of each layer of a decoder, padding included.
+    pub(super) fn list_layer_ranges(&self, layer_count: usize) -> Vec<Range<usize>> {
+        let names = (0..layer_count).map(|index| format!("model.layers.{index}.input_layernorm.weight"));
+        let offsets: Vec<_> = names.chain([FINAL_NORM_NAME.to_owned()]).map(|name| self.get_offset(&name)).collect();
+        offsets.array_windows().map(|&[start, end]| start..end).collect()
     }
 
     pub(super) fn get_offset(&self, name: &str) -> usize {

@@ -11,6 +11,7 @@ mod inferred_config;
 pub mod layout;
 pub mod linear;
 mod mlp;
+mod offload;
 pub mod parameters;
 mod residual;
 mod rope_scaling;

@@ -23,7 +23,7 @@ pub fn load_operands(
     mut read_parameter: impl FnMut(&Parameter) -> Result<Vec<f32>>,
 ) -> Result<Tensor> {
     let operands = allocate_zeros(device, device.dtype(), layout.element_count)?;
-    for parameter in &layout.parameters {
+    for parameter in layout.parameters.iter().filter(|_| !device.is_planning()) {
         device.upload_floats(&operands.slice_columns(parameter.range.clone()), &read_parameter(parameter)?)?;
     }
     Ok(operands)

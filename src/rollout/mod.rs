@@ -35,16 +35,18 @@ pub struct Request<'a> {
     /// From 1 to `max_prompt_length` tokens.
     pub prompt: &'a [u32],
     pub key: RandomKey,
+    /// A limit below `max_completion_length`, for this request alone.
+    pub max_length: Option<usize>,
 }
 
 pub struct Rollout<'a> {
     device: &'a Device,
     /// Must be loaded for `max_prompt_length + max_completion_length` tokens.
     decoder: &'a Decoder,
-    settings: RolloutSettings,
+    pub settings: RolloutSettings,
     token_flags: Tensor,
     /// Requests that are decoded together; more are split into waves.
-    wave_size: usize,
+    pub wave_size: usize,
 }
 
 /// The device state of requests that are decoded together.
@@ -65,6 +67,7 @@ impl<'a> Rollout<'a> {
         is_allowed: impl Fn(u32) -> bool,
         stop_tokens: &[u32],
     ) -> Result<Self> {
+        assert!(!decoder.is_offloaded(), "an offloaded decoder cannot decode");
         let get_flags =
             |id| u32::from(is_allowed(id)) * TOKEN_IS_ALLOWED + u32::from(stop_tokens.contains(&id)) * TOKEN_IS_STOP;
         let flags: Vec<u32> = (0..decoder.config.vocab_size as u32).map(get_flags).collect();
@@ -74,23 +77,16 @@ impl<'a> Rollout<'a> {
         Ok(Self { device, decoder, settings, token_flags, wave_size: usize::MAX })
     }
 
-    /// Returns the scratch bytes for `request_count` requests of the greatest length. If they exceed the device's
-    /// free memory, requests are decoded in waves from here on, and the bytes of one wave are returned.
-    pub fn plan_scratch(&mut self, request_count: usize) -> Result<usize> {
-        let free_byte_count = self.device.get_plannable_byte_count()?;
+    /// Returns the `wave_size` at which `request_count` requests of the greatest length fit, and its scratch bytes.
+    pub fn plan_waves(&self, request_count: usize) -> Result<(usize, usize)> {
         // Alternating prompts, so that no prefill is shared.
         let last_id = self.decoder.config.vocab_size as u32 - 1;
         let prompts = [0, last_id].map(|id| vec![id; self.settings.max_prompt_length]);
-        self.wave_size = request_count.max(1);
-        loop {
-            let requests = prompts.iter().cycle().map(|prompt| Request { prompt, key: RandomKey::default() });
-            let requests: Vec<_> = requests.take(self.wave_size).collect();
-            let byte_count = self.device.measure_scratch(|| self.start_wave(&requests).map(drop))?;
-            if byte_count <= free_byte_count || self.wave_size == 1 {
-                return Ok(byte_count);
-            }
-            self.wave_size = self.wave_size.div_ceil(2);
-        }
+        let requests = prompts.iter().map(|prompt| Request { prompt, key: RandomKey::default(), max_length: None });
+        self.device.split_to_fit(request_count.max(1), |wave_size| {
+            let requests: Vec<_> = requests.clone().cycle().take(wave_size).collect();
+            self.device.measure_scratch(|| self.start_wave(&requests).map(drop))
+        })
     }
 
     /// Returns each request's completion, with its stop token if it has one. A wave waits for the device once.
@@ -153,7 +149,8 @@ impl<'a> Rollout<'a> {
             assert!(position < settings.max_prompt_length, "a prompt has {} tokens", request.prompt.len());
             let token = request.prompt[position];
             assert!((token as usize) < decoder.config.vocab_size, "token id {token} exceeds the vocabulary");
-            let max_generated_count = settings.max_completion_length as u32;
+            let max_generated_count =
+                settings.max_completion_length.min(request.max_length.unwrap_or(usize::MAX)) as u32;
             DecodeRow { token, position: position as u32, generated_count: 0, max_generated_count, key: request.key }
         };
         let logits = settings.sampling.needs_logits();

@@ -20,6 +20,7 @@ const MUTABLE_SETTINGS: &[&str] = &[
     "device",
     "threads",
     "no_graphs",
+    "teacher_offload",
     "log_every",
     "eval_every",
     "sample_every",

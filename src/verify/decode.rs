@@ -113,7 +113,7 @@ fn create_parameter(harness: &Harness, config: &DecoderConfig, parameter: &Param
 }
 
 fn create_requests<'a>(harness: &Harness, prompts: &'a [Vec<u32>]) -> Vec<Request<'a>> {
-    prompts.iter().map(|prompt| Request { prompt, key: harness.create_key() }).collect()
+    prompts.iter().map(|prompt| Request { prompt, key: harness.create_key(), max_length: None }).collect()
 }
 
 fn record_completions(harness: &Harness, completions: &[Vec<u32>]) {

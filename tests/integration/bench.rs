@@ -90,13 +90,8 @@ fn opd_peers_give_our_losses_on_the_same_weights_and_rollouts() {
     let device = Device::new(Rc::new(CpuBackend::new()), DType::F32, false);
     for name in ["opd", "opd-smol"] {
         // At this learning rate, the later steps also show whether the updates agree.
-        let mut workload = OpdWorkload {
-            batch_size: 2,
-            prompt_length: 9,
-            completion_length: 6,
-            learning_rate: 1e-3,
-            ..OpdWorkload::find(name).unwrap()
-        };
+        let mut workload = OpdWorkload { prompt_length: 9, learning_rate: 1e-3, ..OpdWorkload::find(name).unwrap() };
+        workload.set_rollout_sizes(2, 6);
         workload.set_size("num_hidden_layers", 1);
         workload.set_size("vocab_size", 200);
         let report = opd::measure_workload(&device, &workload, PEER_SETTINGS).unwrap();

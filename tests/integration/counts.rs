@@ -104,7 +104,7 @@ fn loss_memory_does_not_grow_with_tokens_times_vocabulary() {
     let device = &Device::new(std::rc::Rc::new(CpuBackend::new()), DType::F32, false);
     let student = &TrainableDecoder::load(device, &model.config, 1025, |tensor| model.read_parameter(tensor)).unwrap();
     let teacher: &Decoder = &student.decoder;
-    let distiller = Distiller { device, student, teacher, beta: 0.5, temperature: 1.0 };
+    let distiller = Distiller { device, student, teacher, teacher_pass_count: 1, beta: 0.5, temperature: 1.0 };
     let [one, eight] = [1, 8].map(|sequence_count| distiller.plan_scratch(1, sequence_count, (1, 1024)).unwrap());
     let sequence_logit_byte_count = 1024 * vocab_size * 4;
     assert!(one > 2 * sequence_logit_byte_count && eight - one < sequence_logit_byte_count / 8, "{one}, {eight}");

@@ -9,11 +9,11 @@ use tempfile::{TempDir, tempdir};
 
 use crate::emulated::{collect_report, create_emulated_command};
 use crate::fixtures::*;
-use crate::workspace::assert_close;
 
-const OPD: &str = "opd --student student --teacher teacher --data data.jsonl --max-gen-len 18 --max-steps 2 --lr 1e-3";
+pub const OPD: &str =
+    "opd --student student --teacher teacher --data data.jsonl --max-gen-len 18 --max-steps 2 --lr 1e-3";
 
-fn create_inputs(family: &str) -> TempDir {
+pub fn create_inputs(family: &str) -> TempDir {
     let directory = tempdir().unwrap();
     TinyModel::new(family).write(directory.path().join("student"));
     TinyModel::new("qwen3_moe").with_seed(1).write(directory.path().join("teacher"));
@@ -21,7 +21,7 @@ fn create_inputs(family: &str) -> TempDir {
     directory
 }
 
-fn assert_metrics_agree(actual_run: &Path, expected_run: &Path, tolerance: f64) {
+pub fn assert_metrics_agree(actual_run: &Path, expected_run: &Path, tolerance: f64) {
     let [actual, expected] = [actual_run, expected_run].map(|run| read_rows(&run.join("metrics.jsonl")));
     assert!(!expected.is_empty() && actual.len() == expected.len());
     for (actual, expected) in actual.iter().zip(&expected) {
@@ -55,48 +55,6 @@ fn graphs_dependent_launch_and_the_arena_change_no_bit() {
 }
 
 #[test]
-fn rollouts_that_do_not_fit_are_decoded_in_waves() {
-    let directory = create_inputs("qwen3");
-    let stop_tokens: Vec<_> = (0..TOKEN_COUNT).step_by(2).collect();
-    write_json(
-        &directory.path().join("student/generation_config.json"),
-        &serde_json::json!({"eos_token_id": stop_tokens}),
-    );
-    let arguments = "generate --model student --data data.jsonl --batch-size 6 --max-gen-len 16384 --dtype float32";
-    // The six caches take 96 MiB, beside 64 MiB of workspaces.
-    let [whole, in_waves] = ["", "--memory 130000000"].map(|options| {
-        expect_success(create_emulated_command(&directory, options, arguments).args(["--device", "cuda"])).0
-    });
-    assert_eq!(parse_rows(&whole).len(), 6);
-    assert_eq!(in_waves, whole);
-}
-
-/// Leaves a few MiB beside the weights and 64 MiB of workspaces.
-const SMALL_MEMORY: &str = "--memory 74000000";
-
-#[test]
-fn a_micro_batch_that_does_not_fit_runs_in_passes_unless_it_has_a_router_loss() {
-    let flags = "--dtype float32 --batch-size 6 --num-generations 5 --eval-fraction 0.1 --max-gen-len 6";
-    let arguments = format!("{OPD} {flags} --device cuda --out split");
-    let directory = create_inputs("qwen3");
-    expect_success(&mut create_command(&directory, &format!("{OPD} {flags} --device cpu --out whole")));
-    let (_, stderr) = expect_success(&mut create_emulated_command(&directory, SMALL_MEMORY, &arguments));
-    assert_contains(&stderr, &["25 sequences run in passes of"]);
-    assert_metrics_agree(&directory.path().join("split"), &directory.path().join("whole"), 1e-4);
-    let [actual, expected] = ["split", "whole"].map(|run| {
-        let rows = read_rows(&directory.path().join(run).join("eval.jsonl"));
-        rows.iter().map(|row| row["eval_loss"].as_f64().unwrap()).collect::<Vec<_>>()
-    });
-    assert_close(&actual, &expected, 1e-4);
-
-    let directory = create_inputs("qwen3_moe");
-    expect_failure(
-        &mut create_emulated_command(&directory, SMALL_MEMORY, &arguments),
-        &["a step needs", "--batch-size"],
-    );
-}
-
-#[test]
 fn a_run_resumes_on_another_device() {
     let directory = create_inputs("qwen3");
     let arguments = format!("{OPD} --max-steps 4 --max-gen-len 6 --save-every 1 --max-checkpoints 4");
@@ -115,17 +73,6 @@ fn a_run_resumes_on_another_device() {
     collect_report(&directory, 80, &format!("{off_policy} --resume float32/step-3 --out bfloat16"));
     assert_eq!(read_json(&directory.path().join("bfloat16/run.json"))["settings"]["dtype"], "bfloat16");
     assert_metrics_agree(&directory.path().join("bfloat16"), &directory.path().join("float32"), 0.05);
-}
-
-#[test]
-fn a_step_that_does_not_fit_names_the_flag_to_lower() {
-    let directory = create_inputs("qwen3");
-    let arguments = format!("{} --device cuda --out run", OPD.replace("len 18", "len 30000"));
-    expect_failure(
-        &mut create_emulated_command(&directory, "--memory 130000000", &arguments),
-        &["MiB", "--batch-size"],
-    );
-    assert!(!directory.path().join("run/metrics.jsonl").exists());
 }
 
 #[test]

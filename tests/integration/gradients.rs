@@ -18,7 +18,7 @@ fn check_gradient(student: TinyModel) -> anyhow::Result<()> {
     let device = &Device::new(Rc::new(CpuBackend::new()), DType::F32, true);
     let student = &TrainableDecoder::load(device, &stored_student.config, 32, |p| stored_student.read_parameter(p))?;
     let teacher = &Decoder::load(device, &stored_teacher.config, 32, |p| stored_teacher.read_parameter(p))?;
-    let distiller = Distiller { device, student, teacher, beta: 0.3, temperature: 0.5 };
+    let distiller = Distiller { device, student, teacher, teacher_pass_count: 1, beta: 0.3, temperature: 0.5 };
     let texts = ["abab", "cab", "z", "a"].map(encode_bytes);
     let [first, second] = [0, 2].map(|index| Sequence { prompt: &texts[index], completion: &texts[index + 1] });
     let compute_loss = || {

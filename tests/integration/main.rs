@@ -14,6 +14,7 @@ mod gradients;
 mod hub;
 mod interoperability;
 mod kernels;
+mod memory;
 mod opd;
 mod original;
 mod render;

@@ -27,17 +27,19 @@ mod tests;
 mod tile_kernel;
 mod vector;
 
+use std::rc::Rc;
+
 use anyhow::Result;
 
 use self::memory::HostMemory;
 pub use self::system::read_peak_resident_byte_count;
 use super::decode::{DecodeTokens, StoreKv};
 use super::operations::*;
-use super::{Backend, DeviceInfo, Download, Operations, Tensor};
+use super::{Backend, DeviceInfo, Download, HostBuffer, Operations, Tensor};
 
 pub struct CpuBackend {
     info: DeviceInfo,
-    memory: HostMemory,
+    memory: Rc<HostMemory>,
 }
 
 impl CpuBackend {
@@ -49,14 +51,31 @@ impl CpuBackend {
             is_gpu: false,
             supports_bf16: true,
             memory_bandwidth: None,
+            workspace_byte_count: 0,
         };
-        Self { info, memory: HostMemory::default() }
+        Self { info, memory: Rc::default() }
     }
 }
 
 impl Default for CpuBackend {
     fn default() -> Self {
         Self::new()
+    }
+}
+
+struct CpuHostBuffer {
+    bytes: Vec<u8>,
+    memory: Rc<HostMemory>,
+}
+
+impl HostBuffer for CpuHostBuffer {
+    fn start_copy(&self, target: &Tensor) -> Result<()> {
+        self.memory.begin_access().write(target).copy_from_slice(&self.bytes);
+        Ok(())
+    }
+
+    fn finish_copy(&self) -> Result<()> {
+        Ok(())
     }
 }
 
@@ -75,6 +94,10 @@ impl Backend for CpuBackend {
 
     unsafe fn free(&self, address: u64, _byte_count: usize) {
         self.memory.free(address);
+    }
+
+    fn create_host_buffer(&self, bytes: &[u8]) -> Result<Box<dyn HostBuffer>> {
+        Ok(Box::new(CpuHostBuffer { bytes: bytes.to_vec(), memory: self.memory.clone() }))
     }
 
     fn upload(&self, target: &Tensor, bytes: &[u8]) -> Result<()> {

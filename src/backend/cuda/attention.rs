@@ -9,10 +9,6 @@ use super::{CudaBackend, get_suffix};
 use crate::backend::operations::{Attention, AttentionGradient, AttentionMask, Sequences};
 use crate::backend::{DType, Tensor};
 
-/// The streamed rows of a section of blocks: about what half of an H100's L2 retains.
-const SECTION_BYTE_COUNT: usize = 16 << 20;
-/// Wide tiles need this many blocks for each multiprocessor, because blocks differ in length.
-const MIN_WIDE_BLOCK_COUNT: usize = 2;
 /// The reach of an unmasked side. Adding it to a position does not overflow.
 const MAX_REACH: usize = 1 << 30;
 
@@ -99,7 +95,8 @@ impl Tiles {
             && attention.dropout.is_none()
             && (is_filled || attention.mask == AttentionMask::Causal)
             && wide.shared_byte_count <= backend.limits.max_shared_byte_count
-            && block_count >= MIN_WIDE_BLOCK_COUNT * backend.limits.multiprocessor_count;
+            && block_count
+                >= usize::from(backend.tuning.min_wide_attention_block_count) * backend.limits.multiprocessor_count;
         Self::new(kernel, attention, is_wide)
     }
 }
@@ -181,7 +178,8 @@ fn launch_kernel(backend: &CudaBackend, kernel: Kernel, attention: &Attention, p
     // Blocks of queries stream keys and values, and blocks of keys stream queries and their gradients.
     let streamed_byte_count =
         2 * streamed_head_count * head_dim * qkv.dtype().get_size() * streamed_sequences.token_count();
-    let section_size = pair_count.div_ceil(streamed_byte_count.div_ceil(SECTION_BYTE_COUNT));
+    let section_size =
+        pair_count.div_ceil(streamed_byte_count.div_ceil(backend.tuning.attention_section_bytes.get() as usize));
     let params =
         AttentionParams { tile_count: tile_count.try_into()?, section_size: section_size.try_into()?, ..params };
     let variant = match dropout {

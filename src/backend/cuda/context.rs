@@ -1,4 +1,4 @@
-//! The driver's context, the one stream that all work goes to, and the GPU's limits.
+//! The driver's context, its streams, and the GPU's limits.
 
 use anyhow::{Context as _, Result, bail, ensure};
 use cudarc::driver::result;
@@ -41,7 +41,9 @@ pub struct Limits {
 
 pub struct Context {
     device: sys::CUdevice,
+    /// All work goes here, but for the copies of host buffers.
     pub stream: sys::CUstream,
+    pub copy_stream: sys::CUstream,
     pub name: String,
     pub driver_version: i32,
     pub limits: Limits,
@@ -67,8 +69,9 @@ impl Context {
         };
         // SAFETY: `device` comes from the driver, and the context stays retained until `drop`.
         unsafe { result::ctx::set_current(result::primary_ctx::retain(device)?) }?;
-        let stream = result::stream::create(result::stream::StreamKind::NonBlocking)?;
-        Ok(Self { device, stream, name: result::device::get_name(device)?, driver_version, limits })
+        let create_stream = || result::stream::create(result::stream::StreamKind::NonBlocking);
+        let (stream, copy_stream) = (create_stream()?, create_stream()?);
+        Ok(Self { device, stream, copy_stream, name: result::device::get_name(device)?, driver_version, limits })
     }
 
     pub fn synchronize(&self) -> Result<()> {
@@ -82,6 +85,7 @@ impl Drop for Context {
         // SAFETY: everything that uses the stream holds the context, and so is gone. Errors have no receiver here.
         unsafe {
             let _ = result::stream::destroy(self.stream);
+            let _ = result::stream::destroy(self.copy_stream);
             let _ = result::primary_ctx::release(self.device);
         }
     }

@@ -12,10 +12,6 @@ const MAX_SPLIT_COUNT: usize = 4;
 /// Query heads that one attention block serves.
 const BLOCK_HEAD_COUNT: usize = 8;
 const FILTER_THREAD_COUNT: usize = 1024;
-/// A kernel prefetches the weights of the launch this far ahead: the next launch is already loading its own.
-const PREFETCH_DISTANCE: usize = 2;
-/// A quarter of an H100's L2.
-const MAX_PREFETCH_BYTE_COUNT: usize = 12 << 20;
 
 define_params! {
     struct PrefetchRange: 24 {
@@ -208,11 +204,12 @@ impl TokenPlanner<'_> {
 
     /// Returns the weights that the next launch, on `grid`, prefetches for a later one.
     fn get_prefetch_range(&self, grid: Grid) -> PrefetchRange {
-        let index = (self.launches.len() + PREFETCH_DISTANCE).checked_rem(self.streamed_weights.len());
+        let index = (self.launches.len() + usize::from(self.backend.tuning.prefetch_distance))
+            .checked_rem(self.streamed_weights.len());
         let Some(weight) = index.and_then(|index| self.streamed_weights[index]) else {
             return PrefetchRange::default();
         };
-        let byte_count = weight.byte_count().min(MAX_PREFETCH_BYTE_COUNT);
+        let byte_count = weight.byte_count().min(self.backend.tuning.max_prefetch_bytes as usize / 16 * 16);
         let bytes_per_block = byte_count.div_ceil(grid.block_counts.iter().product()).next_multiple_of(128);
         PrefetchRange {
             address: weight.address(),
@@ -270,7 +267,9 @@ impl TokenPlanner<'_> {
         let head_block_count = heads.kv_head_count * heads.group_size().div_ceil(BLOCK_HEAD_COUNT);
         let can_merge = get_merge_byte_count(row_count, heads.query_size(), cache.keys.dtype()) <= MAX_MERGE_BYTE_COUNT;
         let fits = |count: &usize| {
-            can_merge && count * row_count * head_block_count <= self.backend.limits.multiprocessor_count
+            can_merge
+                && *count <= self.backend.tuning.max_split_count.into()
+                && count * row_count * head_block_count <= self.backend.limits.multiprocessor_count
         };
         let split_count = [MAX_SPLIT_COUNT, 2].into_iter().find(fits).unwrap_or(1);
         let grid = Grid::new([row_count, head_block_count, split_count], THREAD_COUNT);

@@ -10,8 +10,6 @@ use crate::backend::{DType, Tensor};
 pub const THREAD_COUNT: usize = 256;
 /// Rows of the batch in one tile.
 const TILE_ROW_COUNT: usize = 8;
-/// A larger batch takes the kernels whose blocks have several tiles.
-const MAX_NARROW_ROW_COUNT: usize = 16;
 /// The part of a row that four lanes load at once.
 const CHUNK_BYTE_COUNT: usize = 64;
 /// The dynamic shared memory in which a block merges attention splits; it must leave room for a second block.
@@ -80,7 +78,10 @@ impl CudaBackend {
         let (row_count, input_size) = (params.row_count as usize, weight.column_count());
         let weight_count = weight.row_count() / expert_count.unwrap_or(1);
         let is_bf16 = weight.dtype() == DType::Bf16;
-        let is_wide = is_bf16 && row_count > MAX_NARROW_ROW_COUNT && expert_count.is_none() && params.split_count < 2;
+        let is_wide = is_bf16
+            && row_count > self.tuning.max_narrow_row_count.into()
+            && expert_count.is_none()
+            && params.split_count < 2;
         let tile_count = if is_wide { 4 } else { 1 };
         let row_block_count = row_count.div_ceil(TILE_ROW_COUNT * tile_count);
         // One block for each SM, if its registers hold that many weight rows.

@@ -50,7 +50,8 @@ fn select_tiles(backend: &CudaBackend, arguments: &GroupedMatmul) -> GemmTiles {
     if arguments.left.dtype() == DType::F32 {
         GemmTiles::FLOAT
     } else if large.shared_byte_count <= backend.limits.max_shared_byte_count
-        && large.count_blocks(arguments) >= backend.limits.multiprocessor_count
+        && large.count_blocks(arguments)
+            >= usize::from(backend.tuning.min_large_gemm_block_count) * backend.limits.multiprocessor_count
         && arguments.output.row_count() / arguments.expert_count() > GemmTiles::SMALL.size
     {
         large

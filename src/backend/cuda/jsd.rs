@@ -43,8 +43,10 @@ pub fn compute_divergence(backend: &CudaBackend, arguments: &Divergence) -> Resu
         let byte_count = backend.limits.max_shared_byte_count / block_count - JsdTiles::RESERVED_BYTE_COUNT;
         byte_count / (2 * PACKET_BYTE_COUNT) / 2 * 2
     };
-    let block_count =
-        JsdTiles::BLOCK_COUNTS.into_iter().find(|&count| packet_count <= get_capacity(count)).unwrap_or(1);
+    let is_suitable = |&count: &usize| {
+        packet_count <= get_capacity(count) || count <= backend.tuning.min_divergence_block_count.into()
+    };
+    let block_count = JsdTiles::BLOCK_COUNTS.into_iter().find(is_suitable).unwrap_or(1);
     let cached_count = packet_count.min(get_capacity(block_count));
     let params = JsdParams {
         results: results.address(),

@@ -81,12 +81,13 @@ pub struct Launcher {
     /// The most recently used is last.
     graphs: RefCell<VecDeque<Graph>>,
     uses_graphs: bool,
+    uses_dependent_launch: bool,
     context: Rc<Context>,
 }
 
 impl Launcher {
     /// Loads every module, so that a driver that cannot run them fails before any model is read.
-    pub fn new(context: Rc<Context>, uses_graphs: bool) -> Result<Self> {
+    pub fn new(context: Rc<Context>, uses_graphs: bool, uses_dependent_launch: bool) -> Result<Self> {
         ensure!(
             !MODULES.is_empty(),
             "this build has no CUDA kernels, because nvcc was missing: build with scripts/run"
@@ -117,7 +118,14 @@ impl Launcher {
             };
             modules.insert(module.name, loaded?);
         }
-        Ok(Self { modules, functions: RefCell::default(), graphs: RefCell::default(), uses_graphs, context })
+        Ok(Self {
+            modules,
+            functions: RefCell::default(),
+            graphs: RefCell::default(),
+            uses_graphs,
+            uses_dependent_launch,
+            context,
+        })
     }
 
     /// Prepares a launch of the kernel `name` of `kernels/MODULE.cu`. Every address in `params` must come from a
@@ -157,7 +165,8 @@ impl Launcher {
     fn capture_graph(&self, launches: Vec<Launch>, repeat_count: usize) -> Result<Graph> {
         let stream = self.context.stream;
         // PTX for an older architecture has no `griddepcontrol`, and graphs have had such edges since CUDA 12.3.
-        let is_dependent = self.context.limits.architecture >= 90
+        let is_dependent = self.uses_dependent_launch
+            && self.context.limits.architecture >= 90
             && ARCHITECTURES.iter().any(|&built| built >= 90)
             && self.context.driver_version >= 12030;
         // SAFETY: the capture is ended on every path, and the graph is destroyed once, after its last use.

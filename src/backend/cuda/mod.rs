@@ -9,6 +9,7 @@ mod decode;
 mod decode_projection;
 mod dropout;
 mod grouped_gemm;
+mod host_buffer;
 mod jsd;
 mod launch;
 pub mod modules;
@@ -19,6 +20,7 @@ mod optimizer;
 mod rope;
 mod rows;
 mod transfer;
+mod tuning;
 
 use std::rc::Rc;
 
@@ -28,9 +30,11 @@ use cudarc::driver::{DriverError, result, sys};
 use self::blas::Blas;
 use self::context::Context;
 pub use self::context::{Limits, format_version, initialize_driver, is_driver_present};
+use self::host_buffer::CudaHostBuffer;
 use self::launch::Launcher;
 use self::transfer::Transfers;
-use super::{Backend, DType, DeviceInfo, Download, ModelSizes, Tensor};
+pub use self::tuning::Tuning;
+use super::{Backend, DType, DeviceInfo, Download, HostBuffer, ModelSizes, Tensor};
 
 /// Room for the partial sums of one operation.
 const WORKSPACE_BYTE_COUNT: usize = 32 << 20;
@@ -38,6 +42,7 @@ const WORKSPACE_BYTE_COUNT: usize = 32 << 20;
 pub struct CudaBackend {
     info: DeviceInfo,
     pub limits: Limits,
+    tuning: Tuning,
     launcher: Launcher,
     transfers: Rc<Transfers>,
     blas: Blas,
@@ -47,11 +52,12 @@ pub struct CudaBackend {
 }
 
 impl CudaBackend {
-    pub fn open(index: usize, uses_graphs: bool) -> Result<Self> {
+    pub fn open(index: usize, uses_graphs: bool, tuning: Tuning) -> Result<Self> {
         let context = Rc::new(Context::open(index)?);
         let limits = context.limits;
-        let launcher = Launcher::new(context.clone(), uses_graphs)?;
-        let workspace = allocate_bytes(WORKSPACE_BYTE_COUNT + blas::WORKSPACE_BYTE_COUNT)?;
+        let launcher = Launcher::new(context.clone(), uses_graphs, tuning.uses_dependent_launch)?;
+        let workspace_byte_count = WORKSPACE_BYTE_COUNT + blas::WORKSPACE_BYTE_COUNT;
+        let workspace = allocate_bytes(workspace_byte_count)?;
         let blas = Blas::new(context.clone(), workspace + WORKSPACE_BYTE_COUNT as u64)?;
         let info = DeviceInfo {
             identifier: format!("cuda:{index}"),
@@ -59,8 +65,18 @@ impl CudaBackend {
             is_gpu: true,
             supports_bf16: limits.architecture >= 80,
             memory_bandwidth: Some(limits.memory_bandwidth).filter(|&bandwidth| bandwidth > 0.0),
+            workspace_byte_count,
         };
-        Ok(Self { info, limits, launcher, transfers: Transfers::new(context.clone())?, blas, workspace, context })
+        Ok(Self {
+            info,
+            limits,
+            tuning,
+            launcher,
+            transfers: Transfers::new(context.clone())?,
+            blas,
+            workspace,
+            context,
+        })
     }
 
     /// Returns 10000 * major + 100 * minor + patch.
@@ -130,6 +146,10 @@ impl Backend for CudaBackend {
         let _ = self.context.synchronize();
         // SAFETY: the caller gives up the allocation, and the stream is idle.
         let _ = unsafe { result::free_sync(address) };
+    }
+
+    fn create_host_buffer(&self, bytes: &[u8]) -> Result<Box<dyn HostBuffer>> {
+        Ok(Box::new(CudaHostBuffer::new(self.context.clone(), bytes)?))
     }
 
     fn upload(&self, target: &Tensor, bytes: &[u8]) -> Result<()> {

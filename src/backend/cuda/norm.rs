@@ -15,9 +15,8 @@ struct NormTiles;
 impl NormTiles {
     const MAX_THREAD_COUNT: usize = 512;
     const QUAD_COUNT: usize = 4;
-    /// Blocks of short rows are filled up to these sizes. The backward pass writes a partial sum for each block.
+    /// Blocks of short rows are filled up to this size.
     const FORWARD_THREAD_COUNT: usize = 128;
-    const BACKWARD_THREAD_COUNT: usize = 256;
 }
 
 define_params! {
@@ -112,7 +111,8 @@ pub fn backpropagate(backend: &CudaBackend, arguments: &NormGradient) -> Result<
     if let Some(bias_gradient) = bias_gradient {
         accumulate_bias_gradient(backend, &BiasGradient { bias_gradient, output_gradient: gradient })?;
     }
-    let (row_thread_count, block_row_count) = get_block_shape(input, NormTiles::BACKWARD_THREAD_COUNT)?;
+    let max_thread_count = NormTiles::MAX_THREAD_COUNT.min(backend.tuning.norm_gradient_thread_count.into());
+    let (row_thread_count, block_row_count) = get_block_shape(input, max_thread_count)?;
     let thread_count = block_row_count * row_thread_count;
     // The registers of a multiprocessor hold `MAX_THREAD_COUNT` threads of this kernel.
     let resident_count = NormTiles::MAX_THREAD_COUNT / thread_count * backend.limits.multiprocessor_count;

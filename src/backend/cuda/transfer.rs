@@ -13,26 +13,28 @@ const BUFFER_BYTE_COUNT: usize = 1 << 20;
 /// The host can be this many copies ahead of the device.
 const INITIAL_BUFFER_COUNT: usize = 32;
 
-struct StagingBuffer {
-    pointer: *mut u8,
+/// Its owner must hold the context.
+pub struct PinnedBuffer {
+    pub pointer: *mut u8,
+    capacity: usize,
     /// Recorded after the latest copy that uses the buffer.
-    event: sys::CUevent,
+    pub event: sys::CUevent,
 }
 
-impl StagingBuffer {
-    fn allocate() -> Result<Self> {
+impl PinnedBuffer {
+    pub fn allocate(capacity: usize) -> Result<Self> {
         let event = result::event::create(sys::CUevent_flags::CU_EVENT_DISABLE_TIMING)?;
         // SAFETY: the memory is initialized before a slice is made. Flags 0: write-combined memory is slow to read.
         unsafe {
-            let pointer: *mut u8 = result::malloc_host(BUFFER_BYTE_COUNT, 0)?.cast();
-            pointer.write_bytes(0, BUFFER_BYTE_COUNT);
-            Ok(Self { pointer, event })
+            let pointer: *mut u8 = result::malloc_host(capacity, 0)?.cast();
+            pointer.write_bytes(0, capacity);
+            Ok(Self { pointer, capacity, event })
         }
     }
 
     /// Waits for the latest copy, and returns the first `byte_count` bytes.
-    fn wait_for_bytes(&mut self, byte_count: usize) -> Result<&mut [u8]> {
-        assert!(byte_count <= BUFFER_BYTE_COUNT);
+    pub fn wait_for_bytes(&mut self, byte_count: usize) -> Result<&mut [u8]> {
+        assert!(byte_count <= self.capacity);
         // SAFETY: after the event, the device no longer uses the buffer.
         unsafe {
             result::event::synchronize(self.event)?;
@@ -41,26 +43,38 @@ impl StagingBuffer {
     }
 }
 
+impl Drop for PinnedBuffer {
+    fn drop(&mut self) {
+        let _ = self.wait_for_bytes(0);
+        // SAFETY: the latest copy has ended, and the buffer is not used again. Errors have no receiver here.
+        unsafe {
+            let _ = result::free_host(self.pointer.cast());
+            let _ = result::event::destroy(self.event);
+        }
+    }
+}
+
 pub struct Transfers {
     /// The least recently used is first.
-    buffers: RefCell<VecDeque<StagingBuffer>>,
+    buffers: RefCell<VecDeque<PinnedBuffer>>,
     context: Rc<Context>,
 }
 
 /// A queued copy to the host. It returns its buffers when it is dropped.
 pub struct PendingDownload {
-    buffers: Vec<StagingBuffer>,
+    buffers: Vec<PinnedBuffer>,
     transfers: Rc<Transfers>,
 }
 
 impl Transfers {
     pub fn new(context: Rc<Context>) -> Result<Rc<Self>> {
-        let buffers = (0..INITIAL_BUFFER_COUNT).map(|_| StagingBuffer::allocate()).collect::<Result<_>>()?;
+        let buffers =
+            (0..INITIAL_BUFFER_COUNT).map(|_| PinnedBuffer::allocate(BUFFER_BYTE_COUNT)).collect::<Result<_>>()?;
         Ok(Rc::new(Self { buffers: RefCell::new(buffers), context }))
     }
 
-    fn take_buffer(&self) -> Result<StagingBuffer> {
-        self.buffers.borrow_mut().pop_front().map_or_else(StagingBuffer::allocate, Ok)
+    fn take_buffer(&self) -> Result<PinnedBuffer> {
+        self.buffers.borrow_mut().pop_front().map_or_else(|| PinnedBuffer::allocate(BUFFER_BYTE_COUNT), Ok)
     }
 
     /// `address` must be the start of a tensor of at least `bytes.len()` bytes.
@@ -116,18 +130,5 @@ impl PendingDownload {
 impl Drop for PendingDownload {
     fn drop(&mut self) {
         self.transfers.buffers.borrow_mut().extend(self.buffers.drain(..));
-    }
-}
-
-impl Drop for Transfers {
-    fn drop(&mut self) {
-        let _ = self.context.synchronize();
-        for buffer in self.buffers.take() {
-            // SAFETY: the stream is idle, and the buffer is not used again.
-            unsafe {
-                let _ = result::free_host(buffer.pointer.cast());
-                let _ = result::event::destroy(buffer.event);
-            }
-        }
     }
 }

@@ -69,10 +69,13 @@ impl PendingMetrics {
     }
 }
 
+#[derive(Clone, Copy)]
 pub struct Distiller<'a> {
     pub device: &'a Device,
     pub student: &'a TrainableDecoder,
     pub teacher: &'a Decoder,
+    /// Micro-batches that share one forward pass of the teacher, and so one copy of its offloaded layers.
+    pub teacher_pass_count: usize,
     pub beta: f32,
     pub temperature: f32,
 }
@@ -108,7 +111,7 @@ impl Distiller<'_> {
         self.device.measure_scratch(|| {
             let result_count = sequence_count * completion_length * DivergenceRow::COLUMN_COUNT + 1;
             let _other_results = self.device.allocate_scratch(DType::F32, micro_batch_count, result_count)?;
-            self.compute_results(&[&vec![sequence; sequence_count]], true).map(drop)
+            self.compute_results(&vec![&vec![sequence; sequence_count][..]; self.teacher_pass_count], true).map(drop)
         })
     }
 
@@ -125,23 +128,31 @@ impl Distiller<'_> {
         let results = self.device.allocate_scratch(DType::F32, 1, row_element_count + micro_batches.len())?;
         self.device.fill_zero(&FillZero { output: &results })?;
         let rows = results.slice_columns(0..row_element_count).reshape(loss_token_count, DivergenceRow::COLUMN_COUNT);
-        let mut first_row = 0;
-        for (sequences, index) in micro_batches.iter().zip(row_element_count..) {
-            let (row_count, own_token_count) = count_tokens(&[sequences]);
-            let target = LossTarget {
-                rows: rows.slice_rows(first_row..first_row + row_count),
-                router_loss: results.slice_columns(index..index + 1),
-                router_loss_weight: own_token_count as f32 / token_count as f32,
-                gradient_scale: is_training.then_some(1.0 / loss_token_count as f32),
-            };
-            self.run_micro_batch(sequences, &target)?;
-            first_row += row_count;
+        let (mut first_row, mut router_loss_index) = (0, row_element_count);
+        for group in micro_batches.chunks(self.teacher_pass_count) {
+            let (batch, selection) = self.upload_sequences(&group.concat())?;
+            let mut teacher_hidden = selection.select(self.device, self.teacher.forward(self.device, &batch)?)?;
+            let mut uploaded = (group.len() == 1).then_some((batch, selection));
+            for sequences in group {
+                let (row_count, own_token_count) = count_tokens(&[sequences]);
+                let target = LossTarget {
+                    rows: rows.slice_rows(first_row..first_row + row_count),
+                    router_loss: results.slice_columns(router_loss_index..router_loss_index + 1),
+                    router_loss_weight: own_token_count as f32 / token_count as f32,
+                    gradient_scale: is_training.then_some(1.0 / loss_token_count as f32),
+                };
+                let inputs = uploaded.take().map_or_else(|| self.upload_sequences(sequences), Ok)?;
+                self.run_student(inputs, &teacher_hidden.slice_rows(0..row_count), &target)?;
+                teacher_hidden = teacher_hidden.slice_rows(row_count..teacher_hidden.row_count());
+                first_row += row_count;
+                router_loss_index += 1;
+            }
         }
         Ok(results)
     }
 
-    fn run_micro_batch(&self, sequences: &[Sequence], target: &LossTarget) -> Result<()> {
-        let Self { device, student, teacher, .. } = *self;
+    /// Returns the packed sequences, and the rows that predict a completion's token.
+    fn upload_sequences(&self, sequences: &[Sequence]) -> Result<(PackedBatch, RowSelection)> {
         let (mut token_ids, mut loss_rows) = (Vec::new(), Vec::new());
         for Sequence { prompt, completion } in sequences {
             assert!(!prompt.is_empty() && !completion.is_empty(), "a prompt or a completion has no token");
@@ -149,9 +160,18 @@ impl Distiller<'_> {
             loss_rows.extend((first_row..).take(completion.len()));
             token_ids.extend(prompt.iter().chain(*completion));
         }
-        let batch = &PackedBatch::upload(device, token_ids, sequences.iter().map(Sequence::get_length))?;
-        let selection = RowSelection::upload(device, &loss_rows, batch.token_count())?;
-        let teacher_hidden = selection.select(device, teacher.forward(device, batch)?)?;
+        let batch = PackedBatch::upload(self.device, token_ids, sequences.iter().map(Sequence::get_length))?;
+        let selection = RowSelection::upload(self.device, &loss_rows, batch.token_count())?;
+        Ok((batch, selection))
+    }
+
+    fn run_student(
+        &self,
+        inputs: (PackedBatch, RowSelection),
+        teacher_hidden: &Tensor,
+        target: &LossTarget,
+    ) -> Result<()> {
+        let (Self { device, student, .. }, (batch, selection)) = (*self, &inputs);
         if target.gradient_scale.is_none() {
             let student_hidden = selection.select(device, student.decoder.forward(device, batch)?)?;
             return self.run_heads(&student_hidden, teacher_hidden, target);
@@ -163,8 +183,8 @@ impl Distiller<'_> {
     }
 
     /// Computes the divergence in chunks of rows. In training, overwrites `student_hidden` with its gradient.
-    fn run_heads(&self, student_hidden: &Tensor, teacher_hidden: Tensor, target: &LossTarget) -> Result<()> {
-        let Self { device, student, teacher, beta, temperature } = *self;
+    fn run_heads(&self, student_hidden: &Tensor, teacher_hidden: &Tensor, target: &LossTarget) -> Result<()> {
+        let Self { device, student, teacher, beta, temperature, .. } = *self;
         // Models of one family may pad their vocabularies differently.
         let vocab_size = student.decoder.config.vocab_size.min(teacher.config.vocab_size);
         let [student_head, teacher_head, head_gradient] =

@@ -7,9 +7,11 @@ use anyhow::Result;
 use super::dataset::Dataset;
 use super::distiller::{Distiller, Sequence};
 use super::inputs::Inputs;
+use super::memory::{MemoryPlanner, StepShape};
 use super::settings::OpdSettings;
-use super::step::{MicroBatch, QueuedStep, StepShape, Stepper, join_completions};
+use super::step::{MicroBatch, QueuedStep, Stepper, join_completions};
 use crate::backend::Device;
+use crate::console::print_notice;
 use crate::data::examples::Example;
 use crate::data::pipeline::TextPipeline;
 use crate::formats::dtype::StorageDType;
@@ -36,14 +38,14 @@ struct OpdJob<'a> {
     pipeline: TextPipeline,
     dataset: Dataset,
     stepper: Stepper<'a>,
-    /// Present if held-out rows have answers.
+    /// Present if held-out rows have answers, unless the teacher is offloaded.
     teacher_rollout: Option<Rollout<'a>>,
     pth_copy_path: Option<PathBuf>,
     /// The numbers of truncated rollouts and of all, until the warning about them is printed.
     truncation_counts: Option<(usize, usize)>,
 }
 
-/// Loads both models, plans the memory, and trains.
+/// Plans the memory, loads both models, and trains.
 pub fn train_student(
     device: &Device,
     settings: &OpdSettings,
@@ -54,8 +56,19 @@ pub fn train_student(
     let Inputs { student: stored_student, teacher: stored_teacher, pipeline, dataset, vocab_size } = inputs;
     let shape = compute_step_shape(settings, &dataset);
     let max_length = shape.prompt_length + shape.completion_length;
+    let planner = MemoryPlanner {
+        student: &stored_student.config,
+        teacher: &stored_teacher.config,
+        optimizer: settings.training.optimizer,
+        rollout: settings.sampling.create_rollout_settings(shape.prompt_length),
+        shape,
+    };
+    let plan = planner.create_plan(device, settings.teacher_offload, device.backend().get_free_byte_count()?)?;
+    print_notice(plan);
     let teacher =
-        Decoder::load(device, &stored_teacher.config, max_length, |tensor| stored_teacher.read_parameter(tensor))?;
+        Decoder::load_frozen(device, &stored_teacher.config, max_length, plan.is_teacher_offloaded, |tensor| {
+            stored_teacher.read_parameter(tensor)
+        })?;
     drop(stored_teacher);
     let student = TrainableDecoder::load(device, &stored_student.config, max_length, |tensor| {
         stored_student.read_parameter(tensor)
@@ -65,14 +78,23 @@ pub fn train_student(
     let create_rollout =
         |decoder| settings.sampling.create_rollout(device, decoder, &pipeline, vocab_size, shape.prompt_length);
     let rollout = create_rollout(&student.decoder)?;
-    let is_scored = settings.sampling.answer_column.is_some() && !dataset.held_out.is_empty();
-    let mut teacher_rollout = is_scored.then(|| create_rollout(&teacher)).transpose()?;
-    let wave_size = shape.request_count.min(EVALUATION_WAVE_SIZE);
-    let teacher_byte_count = teacher_rollout.as_mut().map_or(Ok(0), |rollout| rollout.plan_scratch(wave_size))?;
+    let mut teacher_rollout = None;
+    match (shape.teacher_request_count, plan.is_teacher_offloaded) {
+        (0, _) => {}
+        (_, true) => print_notice("an offloaded teacher does not sample, so teacher_accuracy is not reported"),
+        (_, false) => teacher_rollout.insert(create_rollout(&teacher)?).wave_size = plan.teacher_wave_size,
+    }
     let (beta, temperature) = (settings.beta as f32, settings.distill_temperature as f32);
-    let distiller = Distiller { device, student: &student, teacher: &teacher, beta, temperature };
+    let distiller = Distiller {
+        device,
+        student: &student,
+        teacher: &teacher,
+        teacher_pass_count: plan.teacher_pass_count,
+        beta,
+        temperature,
+    };
     let mut job = OpdJob {
-        stepper: Stepper::new(distiller, rollout, shape, teacher_byte_count)?,
+        stepper: Stepper::new(distiller, rollout, &plan)?,
         student: &student,
         truncation_counts: Some((0, 0)),
         device,
@@ -99,6 +121,7 @@ fn compute_step_shape(settings: &OpdSettings, dataset: &Dataset) -> StepShape {
         prompt_length,
         completion_length: if settings.has_rollouts() { sampling.max_gen_len } else { fixed_length },
         request_count: if settings.has_rollouts() { (row_count * generation_count).max(held_out_count) } else { 0 },
+        teacher_request_count: if sampling.answer_column.is_some() { held_out_count } else { 0 },
     }
 }
 
@@ -192,13 +215,17 @@ impl Job for OpdJob<'_> {
         };
         let names = ["eval_loss", "forward_kl", "reverse_kl", "top1_agreement"].map(str::to_owned);
         let mut metrics: Metrics = names.into_iter().zip(self.stepper.evaluate(&sequences)?.map(Into::into)).collect();
-        let Some(teacher_rollout) = &self.teacher_rollout else { return Ok(Some(Evaluation { metrics, score: None })) };
+        if settings.sampling.answer_column.is_none() {
+            return Ok(Some(Evaluation { metrics, score: None }));
+        }
         let counts = self.score_completions(&completions)?;
         metrics.extend(create_metrics([
             ("accuracy", counts.get_accuracy().into()),
             ("pass_at_k", counts.get_pass_at_k().into()),
         ]));
-        if step == 0 {
+        if step == 0
+            && let Some(teacher_rollout) = &self.teacher_rollout
+        {
             let teacher_counts = self.score_completions(&teacher_rollout.generate(&requests)?)?;
             metrics.insert("teacher_accuracy".to_owned(), teacher_counts.get_accuracy().into());
         }

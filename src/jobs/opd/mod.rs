@@ -4,6 +4,7 @@ mod dataset;
 pub mod distiller;
 mod inputs;
 mod job;
+pub mod memory;
 pub mod settings;
 pub mod step;
 

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use serde::Serialize;
 
+use super::memory::TeacherOffload;
 use crate::data::pipeline::TextSettings;
 use crate::formats::dtype::StorageDType;
 use crate::formats::json::JsonObject;
@@ -35,6 +36,7 @@ pub struct OpdSettings {
     /// 0 is off.
     pub sample_every: usize,
     pub save_dtype: StorageDType,
+    pub teacher_offload: TeacherOffload,
     pub no_graphs: bool,
     #[serde(skip)]
     pub pth_copy: Option<PthCopy>,

@@ -6,14 +6,9 @@ use std::time::Instant;
 use anyhow::Result;
 
 use super::distiller::{Distiller, LossMetrics, PendingMetrics, Sequence};
-use crate::console::print_notice;
-use crate::jobs::sampling::MAX_WAVE_SIZE;
+use super::memory::MemoryPlan;
 use crate::rollout::{Request, Rollout};
 use crate::train::{StepMetrics, create_metrics};
-
-/// Bounds the host's work in planning; no device holds the activations of more tokens.
-const MAX_PASS_TOKEN_COUNT: usize = 1 << 21;
-const MEMORY_REMEDY: &str = "lower --batch-size, --num-generations, --max-seq-len or --max-gen-len";
 
 pub enum MicroBatch<'a> {
     /// The student samples a completion for each request.
@@ -21,22 +16,9 @@ pub enum MicroBatch<'a> {
     OffPolicy(Vec<Sequence<'a>>),
 }
 
-/// The largest step that the memory must hold.
-#[derive(Clone, Copy, Debug)]
-pub struct StepShape {
-    pub micro_batch_count: usize,
-    /// Per micro-batch.
-    pub sequence_count: usize,
-    pub prompt_length: usize,
-    pub completion_length: usize,
-    /// Requests that should decode together; 0 if nothing is sampled.
-    pub request_count: usize,
-}
-
 pub struct Stepper<'a> {
     distiller: Distiller<'a>,
     pub rollout: Rollout<'a>,
-    max_completion_length: usize,
     /// The most sequences in one forward pass.
     pass_size: usize,
 }
@@ -52,36 +34,11 @@ pub struct QueuedStep {
 }
 
 impl<'a> Stepper<'a> {
-    /// Plans and reserves the device's scratch memory, so that no step allocates. `other_byte_count` is the scratch
-    /// that work between steps needs.
-    pub fn new(
-        distiller: Distiller<'a>,
-        mut rollout: Rollout<'a>,
-        shape: StepShape,
-        other_byte_count: usize,
-    ) -> Result<Self> {
-        let StepShape { micro_batch_count, sequence_count, prompt_length, completion_length, request_count } = shape;
-        let rollout_byte_count =
-            if request_count > 0 { rollout.plan_scratch(request_count.min(MAX_WAVE_SIZE))? } else { 0 };
-        let free_byte_count = distiller.device.get_plannable_byte_count()?;
-        // The router loss is defined per micro-batch, so a split would change it.
-        let can_split = distiller.student.decoder.config.moe.as_ref().is_none_or(|moe| moe.aux_loss_coefficient == 0.0);
-        let max_pass_size = (MAX_PASS_TOKEN_COUNT / (prompt_length + completion_length)).max(1);
-        anyhow::ensure!(can_split || sequence_count <= max_pass_size, "a micro-batch is too large: {MEMORY_REMEDY}");
-        let mut pass_size = sequence_count.min(max_pass_size);
-        let byte_count = loop {
-            let pass_count = micro_batch_count * sequence_count.div_ceil(pass_size);
-            let byte_count = distiller.plan_scratch(pass_count, pass_size, (prompt_length, completion_length))?;
-            if byte_count <= free_byte_count || pass_size == 1 || !can_split {
-                break byte_count;
-            }
-            pass_size = pass_size.div_ceil(2);
-        };
-        distiller.device.reserve_scratch(byte_count.max(rollout_byte_count).max(other_byte_count), MEMORY_REMEDY)?;
-        if pass_size < sequence_count {
-            print_notice(format_args!("to fit in memory, {sequence_count} sequences run in passes of {pass_size}"));
-        }
-        Ok(Self { distiller, rollout, max_completion_length: completion_length, pass_size })
+    /// Reserves the planned scratch memory, so that no step allocates.
+    pub fn new(distiller: Distiller<'a>, mut rollout: Rollout<'a>, plan: &MemoryPlan) -> Result<Self> {
+        distiller.device.allocate_arena(plan.scratch_bytes)?;
+        rollout.wave_size = plan.wave_size;
+        Ok(Self { distiller, rollout, pass_size: plan.pass_size })
     }
 
     /// Samples every request of the step in one batch, and queues the gradient of one mean over all loss tokens.
@@ -105,7 +62,8 @@ impl<'a> Stepper<'a> {
         let passes: Vec<_> = sequences.iter().flat_map(|sequences| sequences.chunks(self.pass_size)).collect();
         let metrics = self.distiller.accumulate_gradient(&passes)?;
         drop(rollouts);
-        let truncated_count = completions.iter().filter(|tokens| tokens.len() == self.max_completion_length).count();
+        let max_length = self.rollout.settings.max_completion_length;
+        let truncated_count = completions.iter().filter(|tokens| tokens.len() == max_length).count();
         Ok(QueuedStep { metrics, on_policy_fraction, rollout_seconds, completions, truncated_count })
     }
 
@@ -113,8 +71,8 @@ impl<'a> Stepper<'a> {
     pub fn evaluate(&self, sequences: &[Sequence]) -> Result<[f64; 4]> {
         let loss_token_count: usize = sequences.iter().map(|sequence| sequence.completion.len()).sum();
         let mut means = [0.0; 4];
-        for pass in sequences.chunks(self.pass_size) {
-            let metrics = self.distiller.evaluate(&[pass])?;
+        for group in sequences.chunks(self.pass_size * self.distiller.teacher_pass_count) {
+            let metrics = self.distiller.evaluate(&group.chunks(self.pass_size).collect::<Vec<_>>())?;
             let values = [metrics.divergence, metrics.forward_kl, metrics.reverse_kl, metrics.top1_agreement];
             for (mean, value) in means.iter_mut().zip(values) {
                 *mean += value * metrics.loss_token_count as f64 / loss_token_count as f64;

@@ -69,6 +69,11 @@ pub enum Operation {
         byte_count: usize,
     },
     RecordEvent(Handle),
+    /// Waits until another stream has run this many operations in all.
+    WaitForStream {
+        stream: Handle,
+        operation_count: usize,
+    },
     /// Separates the nodes of a graph from their neighbours in the stream: no dependent launch crosses it.
     GraphBoundary,
 }
@@ -85,6 +90,7 @@ pub struct Capture {
 pub struct Stream {
     pub capture: Option<Capture>,
     queue: VecDeque<Operation>,
+    dequeued_count: usize,
 }
 
 pub struct Event {
@@ -182,6 +188,14 @@ impl Driver {
         self.run_queue(stream, record_index.map_or(0, |index| index + 1))
     }
 
+    /// Makes `waiting_stream` wait for the latest record of `event`, whose stream runs only then.
+    pub fn wait_for_event(&mut self, waiting_stream: Handle, event: Handle) -> Result {
+        let Some(stream) = self.events.get(event)?.pending_stream else { return Ok(()) };
+        let queued_count = self.find_last_record(stream, event)?.map_or(0, |index| index + 1);
+        let operation_count = self.streams.get(stream)?.dequeued_count + queued_count;
+        self.enqueue(waiting_stream, Operation::WaitForStream { stream, operation_count })
+    }
+
     fn find_last_record(&mut self, stream: Handle, event: Handle) -> Result<Option<usize>> {
         let queue = &self.streams.get(stream)?.queue;
         Ok(queue.iter().rposition(|operation| matches!(operation, Operation::RecordEvent(other) if *other == event)))
@@ -191,11 +205,17 @@ impl Driver {
     fn run_queue(&mut self, stream: Handle, operation_count: usize) -> Result {
         let is_work =
             |operation: &Operation| !matches!(operation, Operation::RecordEvent(_) | Operation::GraphBoundary);
-        let queue = &mut self.streams.get(stream)?.queue;
-        let operations: Vec<Operation> = queue.drain(..operation_count.min(queue.len())).collect();
-        if operations.iter().any(is_work) && !queue.iter().any(is_work) {
+        let queue = &self.streams.get(stream)?.queue;
+        if queue.iter().take(operation_count).any(is_work) && !queue.iter().skip(operation_count).any(is_work) {
             self.report.host_sync_count += 1;
         }
+        self.run_operations(stream, operation_count)
+    }
+
+    fn run_operations(&mut self, stream: Handle, operation_count: usize) -> Result {
+        let Stream { queue, dequeued_count, .. } = self.streams.get(stream)?;
+        let operations: Vec<Operation> = queue.drain(..operation_count.min(queue.len())).collect();
+        *dequeued_count += operations.len();
         let mut unfinished_writes = AddressSet::default();
         for (index, operation) in operations.iter().enumerate() {
             let has_dependent = matches!(operations.get(index + 1), Some(Operation::Launch(next)) if next.is_dependent);
@@ -243,8 +263,15 @@ impl Driver {
                 // An event may be recorded again, or destroyed, while a record is pending.
                 if self.find_last_record(stream, event)?.is_none()
                     && let Ok(event) = self.events.get(event)
+                    && event.pending_stream == Some(stream)
                 {
                     (event.pending_stream, event.time) = (None, Some(Instant::now()));
+                }
+            }
+            Operation::WaitForStream { stream, operation_count } => {
+                // A destroyed stream has run all its operations.
+                if let Ok(&mut Stream { dequeued_count, .. }) = self.streams.get(stream) {
+                    self.run_operations(stream, operation_count.saturating_sub(dequeued_count))?;
                 }
             }
             Operation::GraphBoundary => {}

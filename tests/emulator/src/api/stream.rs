@@ -32,6 +32,15 @@ extern "C" fn cuStreamSynchronize(stream: Handle) -> u32 {
 }
 
 #[unsafe(no_mangle)]
+extern "C" fn cuStreamWaitEvent(stream: Handle, event: Handle, flags: u32) -> u32 {
+    call("cuStreamWaitEvent", |driver| {
+        ensure!(flags == 0, NotSupported, "only CU_EVENT_WAIT_DEFAULT is emulated");
+        driver.forbid_capture_of(stream)?;
+        driver.wait_for_event(stream, event)
+    })
+}
+
+#[unsafe(no_mangle)]
 extern "C" fn cuEventCreate(event: Output<Handle>, flags: u32) -> u32 {
     call("cuEventCreate", |driver| {
         let has_timing = flags & CU_EVENT_DISABLE_TIMING == 0;

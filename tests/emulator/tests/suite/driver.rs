@@ -49,6 +49,23 @@ fn memory_is_limited_and_starts_as_nan() {
 }
 
 #[test]
+fn another_stream_runs_only_up_to_the_event_that_a_stream_waits_for() {
+    emulate(&[], |gpu| unsafe {
+        let (address, mut other_stream, mut event) = (gpu.allocate(1), ptr::null_mut(), ptr::null_mut());
+        check(sys::cuStreamCreate(&mut other_stream, 1));
+        check(sys::cuEventCreate(&mut event, 0));
+        check(sys::cuMemsetD8Async(address, 1, 1, gpu.get_stream()));
+        check(sys::cuMemsetD8Async(address, 2, 1, other_stream));
+        check(sys::cuEventRecord(event, other_stream));
+        assert_eq!(gpu.download::<u8>(address, 1), [1]);
+        check(sys::cuStreamWaitEvent(gpu.get_stream(), event, 0));
+        check(sys::cuMemsetD8Async(address, 3, 1, other_stream));
+        check(sys::cuEventRecord(event, other_stream));
+        assert_eq!(gpu.download::<u8>(address, 1), [2], "a later record must not affect the wait");
+    });
+}
+
+#[test]
 fn work_runs_only_up_to_the_event_that_the_host_waits_for() {
     let outcome = emulate(&[], |gpu| unsafe {
         let (address, stream) = (gpu.allocate(1), gpu.get_stream());

@@ -1,0 +1,165 @@
+//! The memory plan of distillation, made on a planning device before any weight is read.
+
+use anyhow::{Result, ensure};
+use serde::Serialize;
+
+use super::distiller::Distiller;
+use crate::backend::{Device, format_gibibytes};
+use crate::jobs::sampling::MAX_WAVE_SIZE;
+use crate::model::config::DecoderConfig;
+use crate::model::decoder::{Decoder, TrainableDecoder};
+use crate::model::layout::Parameter;
+use crate::rollout::{Rollout, RolloutSettings};
+use crate::train::optimizer::{Optimizer, OptimizerSettings};
+
+/// Bounds the host's work in planning; no device holds the activations of more tokens.
+const MAX_PASS_TOKEN_COUNT: usize = 1 << 21;
+/// Computing this many tokens takes longer than copying the weights over PCIe, so more would only cost memory.
+const MAX_OFFLOADED_TOKEN_COUNT: usize = 1 << 15;
+const MEMORY_REMEDY: &str = "lower --batch-size, --num-generations, --max-seq-len or --max-gen-len";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum TeacherOffload {
+    Auto,
+    On,
+    Off,
+}
+
+/// The largest step that the memory must hold.
+#[derive(Clone, Copy, Debug)]
+pub struct StepShape {
+    pub micro_batch_count: usize,
+    /// Per micro-batch.
+    pub sequence_count: usize,
+    pub prompt_length: usize,
+    pub completion_length: usize,
+    /// Requests that should decode together; 0 if nothing is sampled.
+    pub request_count: usize,
+    /// The same for the teacher.
+    pub teacher_request_count: usize,
+}
+
+pub struct MemoryPlanner<'a> {
+    pub student: &'a DecoderConfig,
+    pub teacher: &'a DecoderConfig,
+    pub optimizer: OptimizerSettings,
+    pub rollout: RolloutSettings,
+    pub shape: StepShape,
+}
+
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct MemoryPlan {
+    /// Everything that retort allocates on the device.
+    pub peak_bytes: usize,
+    pub scratch_bytes: usize,
+    pub is_teacher_offloaded: bool,
+    /// The most requests that decode together.
+    pub wave_size: usize,
+    pub teacher_wave_size: usize,
+    /// The most sequences in one pass of the student.
+    pub pass_size: usize,
+    /// The most passes of the student that share one of the teacher.
+    pub teacher_pass_count: usize,
+    #[serde(skip)]
+    shape: StepShape,
+}
+
+impl MemoryPlanner<'_> {
+    /// Plans for `free_byte_count` bytes, or without a limit.
+    pub fn create_plan(
+        &self,
+        device: &Device,
+        offload: TeacherOffload,
+        free_byte_count: Option<usize>,
+    ) -> Result<MemoryPlan> {
+        let create_plan = |is_offloaded| self.fit_step(&device.create_planner(free_byte_count), is_offloaded);
+        match offload {
+            TeacherOffload::On => create_plan(true),
+            TeacherOffload::Off => create_plan(false),
+            TeacherOffload::Auto => create_plan(false).or_else(|error| match device.backend().get_info().is_gpu {
+                true => create_plan(true),
+                false => Err(error),
+            }),
+        }
+    }
+
+    fn fit_step(&self, device: &Device, is_teacher_offloaded: bool) -> Result<MemoryPlan> {
+        let shape @ StepShape { micro_batch_count, sequence_count, prompt_length, completion_length, .. } = self.shape;
+        let (free_byte_count, length) = (device.get_plannable_byte_count()?, prompt_length + completion_length);
+        let read_parameter = |_: &Parameter| unreachable!("a planning device reads no parameter");
+        let teacher = &Decoder::load_frozen(device, self.teacher, length, is_teacher_offloaded, read_parameter)?;
+        let student = &TrainableDecoder::load(device, self.student, length, read_parameter)?;
+        let _optimizer = Optimizer::new(device, &student.parameters, self.optimizer)?;
+        let info = device.backend().get_info();
+        ensure!(
+            device.get_planned_byte_count() <= free_byte_count,
+            "the weights and the optimizer need {}, but {} has {} free: use {}a smaller student or --optimizer sgd",
+            format_gibibytes(device.get_planned_byte_count()),
+            info.identifier,
+            format_gibibytes(free_byte_count),
+            if info.is_gpu && !is_teacher_offloaded { "--teacher-offload on, " } else { "" }
+        );
+
+        let plan_waves = |decoder, request_count: usize| match request_count {
+            0 => Ok((1, 0)),
+            _ => {
+                Rollout::new(device, decoder, self.rollout, |_| true, &[])?.plan_waves(request_count.min(MAX_WAVE_SIZE))
+            }
+        };
+        let (wave_size, rollout_bytes) = plan_waves(&student.decoder, shape.request_count)?;
+        let (teacher_wave_size, teacher_rollout_bytes) =
+            plan_waves(teacher, if is_teacher_offloaded { 0 } else { shape.teacher_request_count })?;
+
+        let count_passes = |pass_size: usize| micro_batch_count * sequence_count.div_ceil(pass_size);
+        let measure_passes = |pass_size, teacher_pass_count| {
+            let distiller = Distiller { device, student, teacher, teacher_pass_count, beta: 0.5, temperature: 1.0 };
+            distiller.plan_scratch(count_passes(pass_size), pass_size, (prompt_length, completion_length))
+        };
+        let max_pass_size = (MAX_PASS_TOKEN_COUNT / length).max(1);
+        // The router loss is defined per micro-batch, so a split would change it.
+        let (pass_size, mut pass_bytes) = if self.student.moe.as_ref().is_none_or(|moe| moe.aux_loss_coefficient == 0.0)
+        {
+            device.split_to_fit(sequence_count.min(max_pass_size), |pass_size| measure_passes(pass_size, 1))?
+        } else {
+            ensure!(sequence_count <= max_pass_size, "a micro-batch is too large: {MEMORY_REMEDY}");
+            (sequence_count, measure_passes(sequence_count, 1)?)
+        };
+        let mut teacher_pass_count = 1;
+        if is_teacher_offloaded {
+            let max_count = (MAX_OFFLOADED_TOKEN_COUNT / (pass_size * length)).clamp(1, count_passes(pass_size));
+            (teacher_pass_count, pass_bytes) =
+                device.split_to_fit(max_count, |count| measure_passes(pass_size, count))?;
+        }
+
+        let scratch_bytes = pass_bytes.max(rollout_bytes).max(teacher_rollout_bytes);
+        device.reserve_scratch(scratch_bytes, MEMORY_REMEDY)?;
+        Ok(MemoryPlan {
+            peak_bytes: device.get_planned_byte_count() + info.workspace_byte_count,
+            scratch_bytes,
+            is_teacher_offloaded,
+            wave_size,
+            teacher_wave_size,
+            pass_size,
+            teacher_pass_count,
+            shape,
+        })
+    }
+}
+
+impl std::fmt::Display for MemoryPlan {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        let Self { wave_size, pass_size, shape: StepShape { request_count, sequence_count, .. }, .. } = self;
+        write!(formatter, "the planned peak is {}", format_gibibytes(self.peak_bytes))?;
+        if self.is_teacher_offloaded {
+            write!(formatter, "; the teacher's layers are streamed from host memory")?;
+        }
+        if wave_size < request_count {
+            write!(formatter, "; {request_count} rollouts decode in waves of {wave_size}")?;
+        }
+        if pass_size < sequence_count {
+            write!(formatter, "; {sequence_count} sequences run in passes of {pass_size}")?;
+        }
+        Ok(())
+    }
+}
