@@ -73,6 +73,7 @@ def create_parts(binary: str, is_rehearsal: bool, skips_peers: bool, directory: 
     if not all(importlib.util.find_spec(name) for name in ("torch", "transformers")):
         peer_problem = f"{sys.executable} lacks torch or transformers"
     compare = [sys.executable, "-B", str(PEERS_DIRECTORY / "compare.py"), binary]
+    sweep = [sys.executable, str(REPOSITORY / "scripts/sweep_tiles.py"), binary]
     compiled_workloads = REHEARSED_WORKLOADS if is_rehearsal else FIRST_COMPARISONS
     compilation = [*compare, *compiled_workloads, "--compile-only", "--compile-timeout", "120", *get_flags("")]
     compiled = ["--compiled", str(get_report_path(directory, "compile peers"))]
@@ -84,6 +85,7 @@ def create_parts(binary: str, is_rehearsal: bool, skips_peers: bool, directory: 
         *(create_bench_part(name, "--profile") for name in WORKLOADS[1:]),
         create_bench_part("kernels"),
         Part("verify --large", [binary, "verify", "--large"], 30, skip_reason=needs_gpu),
+        Part("sweep tiles", [*sweep, *(["--rehearse", f"opd {REHEARSAL_SIZES}"] if is_rehearsal else [])], 90),
         Part("compile peers", compilation, 160, skip_reason=peer_problem),
         *(create_peer_part(name, peers, *compiled) for name, peers in FIRST_COMPARISONS.items()),
         Part(
@@ -154,7 +156,7 @@ def summarize_outcome(outcome: Outcome) -> str:
         step, token = workload["step_seconds"] * 1e3, workload.get("decode_microseconds_per_token")
         rate = f"{token:.1f} us a decoded token" if token else f"{workload['teraflops_per_second']:.0f} TFLOP/s"
         return f"{step:.1f} ms a step, {rate}"
-    return next((f"{len(report[key])} {key}" for key in ("cases", "kernels") if key in report), "")
+    return next((f"{len(report[key])} {key}" for key in ("cases", "kernels", "trials") if key in report), "")
 
 
 def main() -> int:

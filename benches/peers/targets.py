@@ -18,7 +18,6 @@ PEER_RATIOS = {
 DECODE_BANDWIDTH_PERCENTAGES = {"opd-qwen": 75, "opd-think": 75}
 # Of cuBLAS's rate on a large product, over the whole step of an rlcd workload.
 GEMM_PERCENTAGE = 55
-LARGE_PRODUCT = ("matmul/4096x4096-to-4096", "forward")
 # 85% of 3.0 TB/s, for operations that move far more than the L2 cache holds.
 STREAMING_GIGABYTES_PER_SECOND = 2550
 STREAMING_FAMILIES = ("rms_norm", "layer_norm", "rope", "divergence", "optimizer")
@@ -38,17 +37,15 @@ class Figure:
         return self.value <= self.target if self.is_upper_bound else self.value >= self.target
 
 
-def list_workload_figures(report: JsonObject, kernels: list[JsonObject]) -> Iterator[Figure]:
+def list_workload_figures(report: JsonObject) -> Iterator[Figure]:
     name = report["workload"]["name"]
     if name == "opd":
         yield Figure("opd, ms a step", 1e3 * report["step_seconds"], MAX_OPD_STEP_MILLISECONDS, is_upper_bound=True)
     if name in DECODE_BANDWIDTH_PERCENTAGES:
         percentage = 100 * report["decode_bandwidth_share"]
         yield Figure(f"{name} decoding, % of bandwidth", percentage, DECODE_BANDWIDTH_PERCENTAGES[name])
-    for kernel in kernels:
-        if name.startswith("rlcd") and (kernel["case"], kernel["operation"]) == LARGE_PRODUCT:
-            percentage = 100 * report["teraflops_per_second"] / kernel["teraflops_per_second"]
-            yield Figure(f"{name} products, % of cuBLAS's rate", percentage, GEMM_PERCENTAGE)
+    if share := report.get("gemm_rate_share"):
+        yield Figure(f"{name} products, % of cuBLAS's rate", 100 * share, GEMM_PERCENTAGE)
 
 
 def list_peer_figures(comparison: JsonObject) -> Iterator[Figure]:
@@ -79,7 +76,7 @@ def list_figures(parts: list[JsonObject]) -> Iterator[Figure]:
     kernels = [kernel for report in reports for kernel in report.get("kernels", [])]
     for report in reports:
         for workload in report.get("workloads", []):
-            yield from list_workload_figures(workload, kernels)
+            yield from list_workload_figures(workload)
         for comparison in report.get("comparisons", []):
             yield from list_peer_figures(comparison)
     yield from list_kernel_figures(kernels)

@@ -12,11 +12,11 @@ def get_job_name(workload: JsonObject) -> str:
 
 def get_completion_lengths(workload: JsonObject) -> list[int]:
     """Returns one length for each row. The generations of a prompt are consecutive rows."""
-    return list(workload.get("completion_lengths", [workload["completion_length"]] * workload["batch_size"]))
+    return list(workload["completion_lengths"])
 
 
 def get_generation_count(workload: JsonObject) -> int:
-    return len(get_completion_lengths(workload)) // int(workload["batch_size"])
+    return int(workload["generation_count"])
 
 
 def get_family(kernel_case: str) -> str:

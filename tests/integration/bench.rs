@@ -88,7 +88,7 @@ fn verify_fails_without_a_gpu_or_a_matching_case() {
 #[ignore = "needs PyTorch"]
 fn opd_peers_give_our_losses_on_the_same_weights_and_rollouts() {
     let device = Device::new(Rc::new(CpuBackend::new()), DType::F32, false);
-    for name in ["opd", "opd-smol"] {
+    for name in ["opd", "opd-smol", "opd-think"] {
         // At this learning rate, the later steps also show whether the updates agree.
         let mut workload = OpdWorkload { prompt_length: 9, learning_rate: 1e-3, ..OpdWorkload::find(name).unwrap() };
         workload.set_rollout_sizes(2, 6);

@@ -145,7 +145,7 @@ fn gpu_check_runs_on_the_emulator() {
     let report = read_json(&directory.path().join("gpu-check.json"));
     let passed = report["parts"].as_array().unwrap().iter().filter(|part| part["status"] == "passed");
     let names: Vec<_> = passed.map(|part| part["name"].as_str().unwrap()).collect();
-    assert_eq!(names, ["doctor", "verify", "bench opd", "bench opd --no-graphs", "bench rlcd"]);
+    assert_eq!(names, ["doctor", "verify", "bench opd", "bench opd --no-graphs", "bench rlcd", "sweep tiles"]);
 }
 
 #[test]
