@@ -1,4 +1,4 @@
-//! Strided matrix views of slices. With `memory`, the backend's only unsafe code.
+//! Strided matrix views of slices.
 
 use std::marker::PhantomData;
 use std::ops::Range;

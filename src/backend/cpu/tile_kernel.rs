@@ -117,24 +117,31 @@ impl WithSimd for Product<'_, '_> {
     }
 }
 
-#[inline(always)]
+/// Inlined, the sums could alias the inputs, and the loop would store them on every iteration: a third of the speed.
+#[inline(never)]
 fn multiply_tile<S: Simd, const VECTOR_COUNT: usize>(
     simd: S,
     inputs: [&[f32]; TILE_ROW_COUNT],
     panel: &[S::f32s],
 ) -> [[S::f32s; VECTOR_COUNT]; TILE_ROW_COUNT] {
-    let panel = panel.as_chunks::<VECTOR_COUNT>().0;
-    assert!(inputs.iter().all(|input| input.len() == panel.len()));
-    let mut sums = [[simd.splat_f32s(0.0); VECTOR_COUNT]; TILE_ROW_COUNT];
-    for (index, weights) in panel.iter().enumerate() {
-        for row in 0..TILE_ROW_COUNT {
-            let input = simd.splat_f32s(inputs[row][index]);
-            for vector in 0..VECTOR_COUNT {
-                sums[row][vector] = simd.mul_add_e_f32s(input, weights[vector], sums[row][vector]);
+    Simd::vectorize(
+        simd,
+        #[inline(always)]
+        || {
+            let panel = panel.as_chunks::<VECTOR_COUNT>().0;
+            assert!(inputs.iter().all(|input| input.len() == panel.len()));
+            let mut sums = [[simd.splat_f32s(0.0); VECTOR_COUNT]; TILE_ROW_COUNT];
+            for (index, weights) in panel.iter().enumerate() {
+                for row in 0..TILE_ROW_COUNT {
+                    let input = simd.splat_f32s(inputs[row][index]);
+                    for vector in 0..VECTOR_COUNT {
+                        sums[row][vector] = simd.mul_add_e_f32s(input, weights[vector], sums[row][vector]);
+                    }
+                }
             }
-        }
-    }
-    sums
+            sums
+        },
+    )
 }
 
 #[inline(always)]
