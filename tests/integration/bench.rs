@@ -135,8 +135,9 @@ fn expect_equal_peer_steps(peers: &[&str], directory: &Path, workload: Value, st
     write_json(&directory.join("token_ids.json"), &steps.iter().map(|(token_ids, _)| json!(token_ids)).collect());
     for peer in peers {
         expect_success(create_peer_command("run_peer.py").args(["replay", peer]).arg(directory));
-        let peer_steps = read_json(&directory.join("steps.json"));
-        assert_eq!(peer_steps.as_array().unwrap().len(), PEER_SETTINGS.step_count);
+        let peer_steps: Vec<Value> =
+            serde_json::from_slice(&std::fs::read(directory.join("steps.json")).unwrap()).unwrap();
+        assert_eq!(peer_steps.len(), PEER_SETTINGS.step_count);
         for (index, (_, values)) in steps.iter().enumerate() {
             for (key, value) in ["loss", "gradient_norm"].into_iter().zip(values) {
                 let (name, expected) = (&workload["name"], peer_steps[index][key].as_f64().unwrap());
