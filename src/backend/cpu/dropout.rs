@@ -6,6 +6,9 @@ use super::memory::Access;
 use super::vector::vectorize;
 use crate::backend::operations::{Dropout, DropoutRow};
 
+/// Elements of a row whose random bits are generated at once, which vectorizes.
+const BLOCK_SIZE: usize = 256;
+
 #[derive(Clone, Copy)]
 pub struct DropoutMasks<'a> {
     rows: &'a [DropoutRow],
@@ -23,12 +26,14 @@ impl<'a> DropoutMasks<'a> {
     /// Masks and scales the values of row `row`.
     pub fn apply_to_row(&self, values: &mut [f32], row: usize) {
         let DropoutRow { key, position, .. } = self.rows[row];
+        let mut words = [[0; 4]; BLOCK_SIZE / 8];
         vectorize!({
-            for (chunk, index) in values.chunks_mut(8).zip(0..) {
-                let words = key.generate_words([index, position, self.site, 0]);
-                for (column, value) in chunk.iter_mut().enumerate() {
-                    let bits = words[column / 2] >> (16 * (column % 2)) & 0xffff;
-                    *value *= if bits < self.threshold { 0.0 } else { self.scale };
+            for (block, first_index) in values.chunks_mut(BLOCK_SIZE).zip((0..).step_by(BLOCK_SIZE / 8)) {
+                for (index, words) in words.iter_mut().enumerate() {
+                    *words = key.generate_words([first_index + index as u32, position, self.site, 0]).map(u32::to_le);
+                }
+                for (value, &bits) in block.iter_mut().zip(bytemuck::cast_slice::<_, u16>(&words)) {
+                    *value *= if u32::from(u16::from_le(bits)) < self.threshold { 0.0 } else { self.scale };
                 }
             }
         });

@@ -1,13 +1,15 @@
 //! Dense and grouped matrix products, split into tiles of the output.
 
 use anyhow::Result;
+use half::bf16;
 
 use super::dot_kernel::multiply_rows;
 use super::matrix::{Matrix, MatrixMut, Operand};
 use super::memory::Access;
 use super::parallel::run_tasks;
 use super::tile_kernel::{MAX_TILE_COLUMN_COUNT, Product, TILE_ROW_COUNT};
-use super::vector::get_arch;
+use super::vector::{Element, get_arch};
+use crate::backend::DType;
 use crate::backend::operations::{GroupedMatmul, Matmul, MatmulForm};
 
 /// Up to this many rows, packing the weights takes longer than multiplying them.
@@ -21,7 +23,12 @@ const MIN_TASK_SIZE: usize = 1 << 21;
 
 pub fn multiply_matrices(access: &Access, arguments: &Matmul) -> Result<()> {
     let &Matmul { output, left, right, form, accumulate } = arguments;
-    multiply(access.write_matrix(output)?, access.read_operand(left), access.read_operand(right), form, accumulate);
+    let (left, right) = (access.read_operand(left), access.read_operand(right));
+    // Logits are too large for a float32 copy beside the planned memory, so each task widens its own block.
+    match output.dtype() {
+        DType::Bf16 => multiply(access.write_elements::<bf16>(output), left, right, form, accumulate),
+        _ => multiply(access.write_elements::<f32>(output), left, right, form, accumulate),
+    }
     Ok(())
 }
 
@@ -46,14 +53,14 @@ pub fn multiply_grouped(access: &Access, arguments: &GroupedMatmul) -> Result<()
 }
 
 /// `output = input * weight^T`, reading each weight from memory once.
-pub fn multiply_streamed(output: MatrixMut, input: Matrix, weight: Operand) {
+pub fn multiply_streamed<T: Element>(output: MatrixMut<T>, input: Matrix, weight: Operand) {
     let task_column_count = STREAMED_TASK_SIZE.div_ceil(input.shape().1).next_multiple_of(16);
     run_tasks(output.split_columns(task_column_count), |(columns, output)| {
-        multiply_rows(get_arch(), output, input, weight.slice_rows(columns));
+        output.update_floats(|output| multiply_rows(get_arch(), output, input, weight.slice_rows(columns)));
     });
 }
 
-fn multiply(output: MatrixMut, left: Operand, right: Operand, form: MatmulForm, accumulate: bool) {
+fn multiply<T: Element>(output: MatrixMut<T>, left: Operand, right: Operand, form: MatmulForm, accumulate: bool) {
     let (m, n, k) = form.get_sizes(left.shape(), right.shape());
     if form == MatmulForm::Forward && !accumulate && m <= MAX_STREAMED_ROW_COUNT {
         return multiply_streamed(output, left.widen(&mut Vec::new()), right);
@@ -63,10 +70,12 @@ fn multiply(output: MatrixMut, left: Operand, right: Operand, form: MatmulForm, 
     for (rows, block) in output.split_rows(task_row_count) {
         tasks.extend(block.split_columns(task_column_count).map(|(columns, block)| (rows.clone(), columns, block)));
     }
-    run_tasks(tasks.into_iter(), |(rows, columns, mut output)| {
+    run_tasks(tasks.into_iter(), |(rows, columns, output)| {
         let left = if form == MatmulForm::WeightGradient { left.slice_columns(rows) } else { left.slice_rows(rows) };
         let right = if form == MatmulForm::Forward { right.slice_rows(columns) } else { right.slice_columns(columns) };
-        Product { output: &mut output, left, right, form, accumulate }.run(get_arch());
+        output.update_floats(|mut output| {
+            Product { output: &mut output, left, right, form, accumulate }.run_natively(get_arch())
+        });
     });
 }
 

@@ -1,12 +1,13 @@
 //! Strided matrix views of slices.
 
+use std::any::TypeId;
 use std::marker::PhantomData;
 use std::ops::Range;
 
 use half::bf16;
 
 use super::tile_kernel::Product;
-use super::vector::{convert, get_arch};
+use super::vector::{Element, convert, get_arch};
 use crate::backend::operations::MatmulForm;
 
 fn count_rows(length: usize, column_count: usize, row_stride: usize) -> usize {
@@ -39,6 +40,12 @@ impl<'a, T> Matrix<'a, T> {
     pub fn row(&self, index: usize) -> &'a [T] {
         assert!(index < self.row_count);
         &self.values[index * self.row_stride..][..self.column_count]
+    }
+
+    /// Asks for `count` elements of a row, which may lie outside the matrix.
+    #[inline(always)]
+    pub fn prefetch(&self, row: usize, column: usize, count: usize) {
+        prefetch_elements(self.values.as_ptr().wrapping_add(row * self.row_stride + column), count);
     }
 
     /// `rows` may not be empty.
@@ -105,23 +112,23 @@ impl<'a> Operand<'a> {
 }
 
 /// An exclusive view that, unlike a slice, can be split by columns.
-pub struct MatrixMut<'a> {
-    pointer: *mut f32,
+pub struct MatrixMut<'a, T = f32> {
+    pointer: *mut T,
     row_count: usize,
     column_count: usize,
     row_stride: usize,
-    lifetime: PhantomData<&'a mut [f32]>,
+    lifetime: PhantomData<&'a mut [T]>,
 }
 
-// SAFETY: the view owns its elements as a `&mut [f32]` would.
-unsafe impl Send for MatrixMut<'_> {}
+// SAFETY: the view owns its elements as a `&mut [T]` would.
+unsafe impl<T: Send> Send for MatrixMut<'_, T> {}
 
-impl<'a> MatrixMut<'a> {
-    pub fn new(values: &'a mut [f32], column_count: usize) -> Self {
+impl<'a, T> MatrixMut<'a, T> {
+    pub fn new(values: &'a mut [T], column_count: usize) -> Self {
         Self::new_strided(values, column_count, column_count)
     }
 
-    pub fn new_strided(values: &'a mut [f32], column_count: usize, row_stride: usize) -> Self {
+    pub fn new_strided(values: &'a mut [T], column_count: usize, row_stride: usize) -> Self {
         let row_count = count_rows(values.len(), column_count, row_stride);
         Self { pointer: values.as_mut_ptr(), row_count, column_count, row_stride, lifetime: PhantomData }
     }
@@ -131,10 +138,16 @@ impl<'a> MatrixMut<'a> {
     }
 
     #[inline(always)]
-    pub fn row(&mut self, index: usize) -> &mut [f32] {
+    pub fn row(&mut self, index: usize) -> &mut [T] {
         assert!(index < self.row_count);
         // SAFETY: the row is inside the view, which is borrowed exclusively.
         unsafe { std::slice::from_raw_parts_mut(self.pointer.add(index * self.row_stride), self.column_count) }
+    }
+
+    /// As `Matrix::prefetch`.
+    #[inline(always)]
+    pub fn prefetch(&self, row: usize, column: usize, count: usize) {
+        prefetch_elements(self.pointer.wrapping_add(row * self.row_stride + column), count);
     }
 
     /// Removes and returns the first `count` rows, or all if there are fewer.
@@ -162,11 +175,35 @@ impl<'a> MatrixMut<'a> {
     pub fn split_columns(mut self, size: usize) -> impl ExactSizeIterator<Item = (Range<usize>, Self)> {
         split_range(self.column_count, size).map(move |columns| (columns, self.take_columns(size)))
     }
+}
 
+impl<T: Element> MatrixMut<'_, T> {
+    /// Calls `update` on the matrix if it is float32, and otherwise on a copy that is then rounded into it.
+    pub fn update_floats(mut self, update: impl FnOnce(MatrixMut)) {
+        let Self { pointer, row_count, column_count, row_stride, .. } = self;
+        if TypeId::of::<T>() == TypeId::of::<f32>() {
+            let pointer = pointer.cast();
+            return update(MatrixMut { pointer, row_count, column_count, row_stride, lifetime: PhantomData });
+        }
+        let mut values = vec![0.0; row_count * column_count];
+        values.chunks_mut(column_count).enumerate().for_each(|(index, row)| convert(row, self.row(index)));
+        update(MatrixMut::new(&mut values, column_count));
+        values.chunks(column_count).enumerate().for_each(|(index, row)| convert(self.row(index), row));
+    }
+}
+
+impl MatrixMut<'_> {
     /// Stores or adds the product of `left` and `right`, on the calling thread.
     pub fn store_product(&mut self, left: Matrix, right: Matrix, form: MatmulForm, accumulate: bool) {
         Product { output: self, left: Operand::F32(left), right: Operand::F32(right), form, accumulate }
             .run(get_arch());
+    }
+}
+
+#[inline(always)]
+fn prefetch_elements<T>(address: *const T, count: usize) {
+    for line in 0..(count * size_of::<T>()).div_ceil(64) {
+        prefetch(address.wrapping_byte_add(64 * line));
     }
 }
 

@@ -129,6 +129,11 @@ impl Access<'_> {
         Ok(MatrixMut::new_strided(self.write_floats(tensor)?, tensor.column_count(), tensor.row_stride()))
     }
 
+    /// `T` is the tensor's dtype.
+    pub fn write_elements<T: Element>(&self, tensor: &Tensor) -> MatrixMut<'_, T> {
+        MatrixMut::new_strided(self.write(tensor), tensor.column_count(), tensor.row_stride())
+    }
+
     /// Returns the tensor in its own dtype, for weights and other inputs that are too large to copy.
     pub fn read_operand(&self, tensor: &Tensor) -> Operand<'_> {
         let (column_count, row_stride) = (tensor.column_count(), tensor.row_stride());

@@ -17,6 +17,8 @@ mod memory;
 mod moe;
 mod norm;
 mod optimizer;
+mod packing;
+mod pair_kernel;
 mod parallel;
 mod rope;
 mod rows;
@@ -32,7 +34,7 @@ use std::rc::Rc;
 use anyhow::Result;
 
 use self::memory::HostMemory;
-pub use self::system::read_peak_resident_byte_count;
+pub use self::system::{read_available_byte_count, read_peak_resident_byte_count};
 use super::decode::{DecodeTokens, StoreKv};
 use super::operations::*;
 use super::{Backend, DeviceInfo, Download, HostBuffer, Operations, Tensor};

@@ -5,10 +5,11 @@
 
 use std::cell::RefCell;
 
+use bytemuck::Pod;
 use pulp::{Arch, Simd, WithSimd};
 
-use super::matrix::{Matrix, MatrixMut, Operand, prefetch, split_range};
-use super::vector::Element;
+use super::matrix::{Matrix, MatrixMut, Operand, split_range};
+use super::packing::{copy_panels, transpose_operand};
 use crate::backend::operations::MatmulForm;
 
 pub const TILE_ROW_COUNT: usize = 6;
@@ -16,8 +17,14 @@ pub const TILE_ROW_COUNT: usize = 6;
 pub const MAX_TILE_COLUMN_COUNT: usize = 64;
 /// With `BLOCK_DEPTH`, 192 KiB.
 const BLOCK_COLUMN_COUNT: usize = 192;
-const BLOCK_DEPTH: usize = 256;
+pub const BLOCK_DEPTH: usize = 256;
+/// The loop's own instructions take issue slots, which are scarce while another thread shares the core.
+const UNROLL_COUNT: usize = 4;
 const CACHE_LINE_LENGTH: usize = 16;
+
+/// A row of `left` for each row of a tile.
+pub type TileInputs<'a> = [&'a [f32]; TILE_ROW_COUNT];
+pub type TileSums<V, const VECTOR_COUNT: usize> = [[V; VECTOR_COUNT]; TILE_ROW_COUNT];
 
 thread_local! {
     /// The packed `left` and `right`.
@@ -39,11 +46,16 @@ impl Product<'_, '_> {
     }
 
     #[inline(always)]
-    fn multiply_blocks<S: Simd, const VECTOR_COUNT: usize>(self, simd: S, buffers: &mut [Vec<f32>; 2]) {
-        let (Self { output, left, right, form, accumulate }, [left_buffer, right_buffer]) = (self, buffers);
+    pub fn multiply_blocks<V: Pod, const VECTOR_COUNT: usize>(
+        self,
+        multiply_tile: impl Fn(TileInputs, &[f32]) -> TileSums<V, VECTOR_COUNT>,
+    ) {
+        // Not in a closure, which would be compiled for the baseline instruction set.
+        let mut buffers = BUFFERS.take();
+        let (Self { output, left, right, form, accumulate }, [left_buffer, right_buffer]) = (self, &mut buffers);
         let (row_count, column_count, depth) = form.get_sizes(left.shape(), right.shape());
         assert_eq!(output.shape(), (row_count, column_count), "wrong output shape of a {form:?} product");
-        let width = VECTOR_COUNT * S::F32_LANES;
+        let width = VECTOR_COUNT * size_of::<V>() / size_of::<f32>();
         for depths in split_range(depth, BLOCK_DEPTH) {
             let left = match form {
                 MatmulForm::WeightGradient => {
@@ -66,10 +78,16 @@ impl Product<'_, '_> {
                         }
                     }
                     (_, Operand::F32(right)) => {
-                        copy_panels(panels, width, right.slice_rows(depths.clone()).slice_columns(columns.clone()));
+                        copy_panels::<_, [V; VECTOR_COUNT]>(
+                            panels,
+                            right.slice_rows(depths.clone()).slice_columns(columns.clone()),
+                        );
                     }
                     (_, Operand::Bf16(right)) => {
-                        copy_panels(panels, width, right.slice_rows(depths.clone()).slice_columns(columns.clone()));
+                        copy_panels::<_, [V; VECTOR_COUNT]>(
+                            panels,
+                            right.slice_rows(depths.clone()).slice_columns(columns.clone()),
+                        );
                     }
                 }
                 for rows in split_range(row_count, TILE_ROW_COUNT) {
@@ -79,13 +97,13 @@ impl Product<'_, '_> {
                     for (index, (panel, column)) in
                         panels.chunks(panel_size).zip(columns.clone().step_by(width)).enumerate()
                     {
-                        for row in rows.clone() {
-                            prefetch_values(&output.row(row)[column..column_count.min(column + width)]);
+                        // The tile's outputs, and a share of the next tile's inputs.
+                        for row in 0..TILE_ROW_COUNT {
+                            output.prefetch(rows.start + row, column, width);
+                            let share = BLOCK_DEPTH.div_ceil(BLOCK_COLUMN_COUNT / width);
+                            left.prefetch(rows.end + row, index * share, share);
                         }
-                        for row in (index..TILE_ROW_COUNT).step_by(BLOCK_COLUMN_COUNT / width) {
-                            prefetch_values(get_row(TILE_ROW_COUNT + row));
-                        }
-                        let sums = multiply_tile::<S, VECTOR_COUNT>(simd, inputs, bytemuck::cast_slice(panel));
+                        let sums = multiply_tile(inputs, panel);
                         for (row, sums) in rows.clone().zip(&sums) {
                             let (target, sums) = (&mut output.row(row)[column..], bytemuck::cast_slice(sums));
                             let accumulate = accumulate || depths.start > 0;
@@ -99,6 +117,7 @@ impl Product<'_, '_> {
                 }
             }
         }
+        BUFFERS.set(buffers);
     }
 }
 
@@ -107,13 +126,10 @@ impl WithSimd for Product<'_, '_> {
 
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) {
-        // Not in a closure, which would be compiled for the baseline instruction set.
-        let mut buffers = BUFFERS.take();
         match S::REGISTER_COUNT >= 32 {
-            true => self.multiply_blocks::<S, 4>(simd, &mut buffers),
-            false => self.multiply_blocks::<S, 2>(simd, &mut buffers),
+            true => self.multiply_blocks(|inputs, panel| multiply_tile::<S, 4>(simd, inputs, panel)),
+            false => self.multiply_blocks(|inputs, panel| multiply_tile::<S, 2>(simd, inputs, panel)),
         }
-        BUFFERS.set(buffers);
     }
 }
 
@@ -121,33 +137,60 @@ impl WithSimd for Product<'_, '_> {
 #[inline(never)]
 fn multiply_tile<S: Simd, const VECTOR_COUNT: usize>(
     simd: S,
-    inputs: [&[f32]; TILE_ROW_COUNT],
-    panel: &[S::f32s],
-) -> [[S::f32s; VECTOR_COUNT]; TILE_ROW_COUNT] {
+    inputs: TileInputs,
+    panel: &[f32],
+) -> TileSums<S::f32s, VECTOR_COUNT> {
     Simd::vectorize(
         simd,
         #[inline(always)]
         || {
-            let panel = panel.as_chunks::<VECTOR_COUNT>().0;
-            assert!(inputs.iter().all(|input| input.len() == panel.len()));
-            let mut sums = [[simd.splat_f32s(0.0); VECTOR_COUNT]; TILE_ROW_COUNT];
-            for (index, weights) in panel.iter().enumerate() {
-                for row in 0..TILE_ROW_COUNT {
-                    let input = simd.splat_f32s(inputs[row][index]);
-                    for vector in 0..VECTOR_COUNT {
-                        sums[row][vector] = simd.mul_add_e_f32s(input, weights[vector], sums[row][vector]);
-                    }
-                }
-            }
-            sums
+            sum_outer_products(
+                inputs,
+                panel,
+                #[inline(always)]
+                |input, weights, sums| simd.mul_add_e_f32s(simd.splat_f32s(input), weights, sums),
+            )
         },
     )
 }
 
+/// `multiply_add` takes an input, a vector of `panel` and a vector of sums.
 #[inline(always)]
-fn prefetch_values(values: &[f32]) {
-    for line in values.chunks(CACHE_LINE_LENGTH) {
-        prefetch(line.as_ptr());
+pub fn sum_outer_products<V: Pod, const VECTOR_COUNT: usize>(
+    inputs: TileInputs,
+    panel: &[f32],
+    multiply_add: impl Fn(f32, V, V) -> V,
+) -> TileSums<V, VECTOR_COUNT> {
+    let (groups, remainder) = bytemuck::cast_slice::<_, [V; VECTOR_COUNT]>(panel).as_chunks::<UNROLL_COUNT>();
+    // Equal lengths, which let the compiler drop the bounds checks of the loop.
+    let mut input_groups = [&[][..]; TILE_ROW_COUNT];
+    for (input_groups, input) in input_groups.iter_mut().zip(inputs) {
+        *input_groups = &input.as_chunks::<UNROLL_COUNT>().0[..groups.len()];
+    }
+    let mut sums = bytemuck::Zeroable::zeroed();
+    for (index, group) in (0..groups.len()).zip(groups) {
+        for (offset, &weights) in group.iter().enumerate() {
+            add_outer_product(&mut sums, |row| input_groups[row][index][offset], weights, &multiply_add);
+        }
+    }
+    for (&weights, index) in remainder.iter().zip(groups.len() * UNROLL_COUNT..) {
+        add_outer_product(&mut sums, |row| inputs[row][index], weights, &multiply_add);
+    }
+    sums
+}
+
+#[inline(always)]
+fn add_outer_product<V: Pod, const VECTOR_COUNT: usize>(
+    sums: &mut TileSums<V, VECTOR_COUNT>,
+    get_input: impl Fn(usize) -> f32,
+    weights: [V; VECTOR_COUNT],
+    multiply_add: &impl Fn(f32, V, V) -> V,
+) {
+    for (row, sums) in sums.iter_mut().enumerate() {
+        let input = get_input(row);
+        for (sum, weight) in sums.iter_mut().zip(weights) {
+            *sum = multiply_add(input, weight, *sum);
+        }
     }
 }
 
@@ -163,48 +206,4 @@ fn get_aligned(buffer: &mut Vec<f32>, length: usize) -> &mut [f32] {
     buffer.resize(buffer.len().max(length + CACHE_LINE_LENGTH), 0.0);
     let offset = buffer.as_ptr().align_offset(4 * CACHE_LINE_LENGTH).min(CACHE_LINE_LENGTH);
     &mut buffer[offset..][..length]
-}
-
-/// Stores each `width` columns of `block` as one contiguous panel.
-#[inline(always)]
-fn copy_panels<T: Element>(panels: &mut [f32], width: usize, block: Matrix<T>) {
-    let depth = block.shape().0;
-    for row in 0..depth {
-        let copy_chunk = |target: &mut [f32], chunk: &[T]| {
-            target.iter_mut().zip(chunk).for_each(|(target, value)| *target = value.widen())
-        };
-        let chunks = block.row(row).chunks_exact(width);
-        let (remainder, chunk_count) = (chunks.remainder(), chunks.len());
-        for (panel, chunk) in chunks.enumerate() {
-            copy_chunk(&mut panels[(panel * depth + row) * width..][..width], chunk);
-        }
-        if !remainder.is_empty() {
-            copy_chunk(&mut panels[(chunk_count * depth + row) * width..], remainder);
-        }
-    }
-}
-
-fn transpose_operand(target: &mut [f32], row_stride: usize, source: Operand) {
-    match source {
-        Operand::F32(source) => transpose(target, row_stride, source),
-        Operand::Bf16(source) => transpose(target, row_stride, source),
-    }
-}
-
-/// Reads several rows at once, so that each store fills most of a cache line.
-fn transpose<T: Element>(target: &mut [f32], row_stride: usize, source: Matrix<T>) {
-    const GROUP_SIZE: usize = 8;
-    let (row_count, column_count) = source.shape();
-    let grouped_count = row_count / GROUP_SIZE * GROUP_SIZE;
-    for first_row in (0..grouped_count).step_by(GROUP_SIZE) {
-        let rows: [&[T]; GROUP_SIZE] = std::array::from_fn(|row| source.row(first_row + row));
-        for (column, target) in (0..column_count).zip(target.chunks_mut(row_stride)) {
-            target[first_row..][..GROUP_SIZE].copy_from_slice(&rows.map(|row| row[column].widen()));
-        }
-    }
-    for row in grouped_count..row_count {
-        for (target, value) in target.chunks_mut(row_stride).zip(source.row(row)) {
-            target[row] = value.widen();
-        }
-    }
 }

@@ -2,7 +2,7 @@ use pulp::Arch;
 
 use super::super::dot_kernel::multiply_rows;
 use super::super::matrix::{Matrix, MatrixMut, Operand};
-use super::super::tile_kernel::Product;
+use super::super::tile_kernel::{Product, sum_outer_products};
 use super::super::vector::{Element, compute_exp, compute_ln};
 use super::*;
 
@@ -40,6 +40,11 @@ fn list_architectures() -> Vec<Arch> {
     architectures
 }
 
+fn add_pair_products(left: f32, right: f32, sum: f32) -> f32 {
+    let [left, right] = [left, right].map(|pair| bytemuck::cast::<_, [half::bf16; 2]>(pair).map(Element::widen));
+    sum + left[1] * right[1] + left[0] * right[0]
+}
+
 #[test]
 fn tile_kernel_is_correct_on_each_instruction_set() {
     use MatmulForm::{Forward, InputGradient, WeightGradient};
@@ -63,12 +68,20 @@ fn tile_kernel_is_correct_on_each_instruction_set() {
                 .map(|(values, size)| (values.iter().copied().map(half::bf16::from_f64).collect::<Vec<_>>(), *size));
             let floats = floats.each_ref().map(|(values, size)| Operand::F32(Matrix::new(values, *size)));
             let rounded = rounded.each_ref().map(|(values, size)| Operand::Bf16(Matrix::new(values, *size)));
-            for (arch, [left, right]) in
-                list_architectures().into_iter().flat_map(|arch| [(arch, floats), (arch, rounded)])
-            {
+            // `None` is the pair kernel, with its instruction written out.
+            let kernels =
+                list_architectures().into_iter().flat_map(|arch| [(Some(arch), floats), (Some(arch), rounded)]);
+            for (arch, [left, right]) in kernels.chain([(None, rounded)]) {
                 let mut output = vec![f32::NAN; m * n];
                 for (accumulate, factor) in [(false, 1.0), (true, 2.0)] {
-                    Product { output: &mut MatrixMut::new(&mut output, n), left, right, form, accumulate }.run(arch);
+                    let product =
+                        Product { output: &mut MatrixMut::new(&mut output, n), left, right, form, accumulate };
+                    match arch {
+                        Some(arch) => product.run_natively(arch),
+                        None => product.multiply_pairs::<_, 64>(|inputs, panel| {
+                            sum_outer_products(inputs, panel, add_pair_products)
+                        }),
+                    }
                     let is_equal =
                         output.iter().zip(&expected).all(|(&actual, expected)| f64::from(actual) == factor * expected);
                     assert!(is_equal, "{form:?} of {m} x {n} x {k} on {arch:?}");
