@@ -270,12 +270,7 @@ impl Device {
 
     /// Uploads `values`, rounded to the dtype of `target`.
     pub fn upload_floats(&self, target: &Tensor, values: &[f32]) -> Result<()> {
-        if target.dtype() != DType::Bf16 {
-            return self.upload(target, values);
-        }
-        let mut rounded = vec![bf16::ZERO; values.len()];
-        rounded.convert_from_f32_slice(values);
-        self.upload(target, &rounded)
+        target.dtype().encode_floats(values, |bytes| self.upload(target, bytes))
     }
 
     /// Returns a `U32` scratch tensor with one row per item.

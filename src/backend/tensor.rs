@@ -3,6 +3,9 @@
 use std::ops::Range;
 use std::rc::Rc;
 
+use half::bf16;
+use half::slice::HalfFloatSliceExt;
+
 use super::memory::Region;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -18,6 +21,16 @@ impl DType {
             Self::F32 | Self::U32 => 4,
             Self::Bf16 => 2,
         }
+    }
+
+    /// Calls `consume` with the bytes of `values`, rounded to this dtype.
+    pub fn encode_floats<T>(self, values: &[f32], consume: impl FnOnce(&[u8]) -> T) -> T {
+        if self != Self::Bf16 {
+            return consume(bytemuck::cast_slice(values));
+        }
+        let mut rounded = vec![bf16::ZERO; values.len()];
+        rounded.convert_from_f32_slice(values);
+        consume(bytemuck::cast_slice(&rounded))
     }
 
     pub const fn get_name(self) -> &'static str {

@@ -59,11 +59,12 @@ pub fn measure_kernels(
     Ok(reports)
 }
 
-/// Returns a real GPU's TFLOP/s in the fastest form of a large product.
+/// Returns a real device's TFLOP/s in the fastest form of a large product.
 pub(super) fn measure_gemm_rate(device: &Device, seed: u64) -> Result<Option<f64>> {
-    if !device.backend().get_info().is_gpu || is_emulated(device) {
+    if is_emulated(device) {
         return Ok(None);
     }
-    let reports = measure_kernels(device, "matmul/4096x4096-to-4096", seed, |_| {})?;
+    let case = if device.backend().get_info().is_gpu { "matmul/4096x4096-to-4096" } else { "matmul/922x768-to-4864" };
+    let reports = measure_kernels(device, case, seed, |_| {})?;
     Ok(reports.iter().filter_map(|report| report.teraflops_per_second).reduce(f64::max))
 }

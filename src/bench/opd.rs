@@ -14,7 +14,7 @@ use crate::jobs::opd::distiller::Distiller;
 use crate::jobs::opd::memory::{MemoryPlan, MemoryPlanner, StepShape};
 use crate::jobs::opd::step::{MicroBatch, Stepper};
 use crate::model::config_file::parse_config;
-use crate::model::decoder::{Decoder, TrainableDecoder};
+use crate::model::decoder::Decoder;
 use crate::random::{Purpose, RandomKey};
 use crate::rollout::{Request, Rollout, RolloutSettings, Sampling};
 use crate::train::finish_step;
@@ -57,21 +57,16 @@ pub struct OpdReport {
     pub profile: Vec<OperationReport>,
 }
 
-fn create_rollout_settings(workload: &OpdWorkload) -> RolloutSettings {
-    RolloutSettings {
-        sampling: Sampling { temperature: 1.0, top_k: 0, top_p: 1.0 },
-        max_prompt_length: workload.prompt_length,
-        max_completion_length: workload.completion_length,
-    }
-}
-
-/// As `MemoryPlanner::create_plan`.
-pub fn plan_memory(device: &Device, workload: &OpdWorkload, free_byte_count: Option<usize>) -> Result<MemoryPlan> {
-    let planner = MemoryPlanner {
-        student: &parse_config(&workload.student)?,
-        teacher: &parse_config(&workload.teacher)?,
+pub fn create_planner(workload: &OpdWorkload) -> Result<MemoryPlanner> {
+    Ok(MemoryPlanner {
+        student: parse_config(&workload.student)?,
+        teacher: parse_config(&workload.teacher)?,
         optimizer: OptimizerSettings::create_adamw(workload.learning_rate),
-        rollout: create_rollout_settings(workload),
+        rollout: RolloutSettings {
+            sampling: Sampling { temperature: 1.0, top_k: 0, top_p: 1.0 },
+            max_prompt_length: workload.prompt_length,
+            max_completion_length: workload.completion_length,
+        },
         shape: StepShape {
             micro_batch_count: 1,
             sequence_count: workload.completion_lengths.len(),
@@ -80,31 +75,25 @@ pub fn plan_memory(device: &Device, workload: &OpdWorkload, free_byte_count: Opt
             request_count: workload.completion_lengths.len(),
             teacher_request_count: 0,
         },
-    };
-    planner.create_plan(device, workload.teacher_offload, free_byte_count)
+    })
 }
 
 pub fn measure_workload(device: &Device, workload: &OpdWorkload, settings: RunSettings) -> Result<OpdReport> {
-    let &OpdWorkload { batch_size, prompt_length, completion_length, beta, learning_rate, .. } = workload;
+    let &OpdWorkload { batch_size, prompt_length, beta, learning_rate, .. } = workload;
     let RunSettings { warmup_step_count, step_count, is_profiled, seed } = settings;
     let meter = MemoryMeter::start(device)?;
-    let plan = plan_memory(device, workload, device.backend().get_free_byte_count()?)?;
-
-    let length = prompt_length + completion_length;
-    let student = &TrainableDecoder::load(device, &parse_config(&workload.student)?, length, |parameter| {
-        Ok(generate_parameter(seed, Role::Student, parameter))
-    })?;
-    let teacher = &Decoder::load_frozen(
+    let planner = create_planner(workload)?;
+    let plan = planner.create_plan(device, workload.teacher_offload, device.backend().get_free_byte_count()?)?;
+    let (student, teacher) = &planner.load_models(
         device,
-        &parse_config(&workload.teacher)?,
-        length,
         plan.is_teacher_offloaded,
+        |parameter| Ok(generate_parameter(seed, Role::Student, parameter)),
         |parameter| Ok(generate_parameter(seed, Role::Teacher, parameter)),
     )?;
-    let optimizer = Optimizer::new(device, &student.parameters, OptimizerSettings::create_adamw(learning_rate))?;
+    let optimizer = Optimizer::new(device, &student.parameters, planner.optimizer)?;
     let stepper = Stepper::new(
         Distiller { device, student, teacher, teacher_pass_count: plan.teacher_pass_count, beta, temperature: 1.0 },
-        Rollout::new(device, &student.decoder, create_rollout_settings(workload), |_| true, &[])?,
+        Rollout::new(device, &student.decoder, planner.rollout, |_| true, &[])?,
         &plan,
     )?;
 

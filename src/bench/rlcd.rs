@@ -32,10 +32,14 @@ pub struct RlcdReport {
     pub workload: RlcdWorkload,
     /// The median of the steps after the warm-up.
     pub step_seconds: f64,
+    /// The step without `optimizer_seconds`: the forward and backward passes.
+    pub gradient_seconds: f64,
+    /// Of one more update, timed alone.
+    pub optimizer_seconds: f64,
     pub tokens_per_second: f64,
     /// Of the linear layers' necessary products, over the whole step.
     pub teraflops_per_second: f64,
-    /// That rate over the GPU's in one large product.
+    /// That rate over the device's in one large product.
     pub gemm_rate_share: Option<f64>,
     /// As `MemoryMeter::read_peak`.
     pub peak_bytes: Option<usize>,
@@ -85,11 +89,17 @@ pub fn measure_workload(device: &Device, workload: &RlcdWorkload, settings: RunS
     };
     let steps = (1..=warmup_step_count + step_count).map(run_step).collect::<Result<Vec<_>>>()?;
     let profile = is_profiled.then(|| device.profile(|| run_step(steps.len() + 1).map(drop))).transpose()?;
+    let start = Instant::now();
+    optimizer.start_update(steps.len() + 1, learning_rate, None)?.wait_for_gradient_norm()?;
+    device.backend().synchronize()?;
+    let optimizer_seconds = start.elapsed().as_secs_f64();
     let step_seconds = compute_median(steps[warmup_step_count..].iter().map(|step| step.seconds).collect());
     let teraflops_per_second = count_flops(workload) as f64 / step_seconds / 1e12;
     Ok(RlcdReport {
         workload: workload.clone(),
         step_seconds,
+        gradient_seconds: step_seconds - optimizer_seconds,
+        optimizer_seconds,
         tokens_per_second: shape.token_count as f64 / step_seconds,
         teraflops_per_second,
         peak_bytes: meter.read_peak()?,

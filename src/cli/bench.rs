@@ -118,7 +118,8 @@ impl BenchArguments {
         for name in &self.workloads {
             if let Some(gigabytes) = self.plan {
                 let workload = self.find_opd_workload(name).with_context(|| format!("{name} has no --plan"))?;
-                println!("{name}: {}", opd::plan_memory(device, &workload, Some((gigabytes * 1e9) as usize))?);
+                let (planner, byte_count) = (opd::create_planner(&workload)?, (gigabytes * 1e9) as usize);
+                println!("{name}: {}", planner.create_plan(device, workload.teacher_offload, Some(byte_count))?);
             } else if let Some(workload) = self.find_opd_workload(name) {
                 let report =
                     opd::measure_workload(device, &workload, settings).with_context(|| format!("{name} failed"))?;
@@ -172,6 +173,8 @@ fn print_rlcd_report(report: &RlcdReport) {
     println!("\n{}: {} items, {} tokens", workload.name, workload.items.len(), workload.count_tokens());
     let steps = report.steps.iter().map(|step| [step.loss, step.gradient_norm, step.seconds]);
     print_steps(steps, report.warmup_step_count, report.step_seconds, report.tokens_per_second);
+    println!("  gradient     {:10.2} ms", 1e3 * report.gradient_seconds);
+    println!("  optimizer    {:10.2} ms", 1e3 * report.optimizer_seconds);
     let share = report.gemm_rate_share.map_or_default(|share| format!(" ({:.0}% of a large product's)", 100.0 * share));
     println!("  linear layers{:10.3} TFLOP/s over the whole step{share}", report.teraflops_per_second);
     print_resources(report.peak_bytes, &report.profile);

@@ -56,25 +56,21 @@ impl Decoder {
         Self::new(device, config, max_length, layout, operands)
     }
 
-    /// As `load`. With `is_offloaded`, the layers stay in host memory.
-    pub fn load_frozen(
+    /// As `load`, but the layers stay in host memory.
+    pub fn load_offloaded(
         device: &Device,
         config: &DecoderConfig,
         max_length: usize,
-        is_offloaded: bool,
         read_parameter: impl FnMut(&Parameter) -> Result<Vec<f32>>,
     ) -> Result<Self> {
-        if !is_offloaded {
-            return Self::load(device, config, max_length, read_parameter);
-        }
         check_sizes(device, config)?;
         let (layers, operands, layout) =
             OffloadedLayers::load(device, &ParameterLayout::new(config), config.layer_count, read_parameter)?;
         Ok(Self { offloaded_layers: Some(layers), ..Self::new(device, config, max_length, layout, operands)? })
     }
 
-    pub fn is_offloaded(&self) -> bool {
-        self.offloaded_layers.is_some()
+    pub fn get_offloaded_byte_count(&self) -> usize {
+        self.offloaded_layers.as_ref().map_or(0, |layers| layers.host_byte_count)
     }
 
     fn new(

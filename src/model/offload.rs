@@ -2,19 +2,19 @@
 
 use std::ops::Range;
 
-use anyhow::Result;
-use half::bf16;
-use half::slice::HalfFloatSliceExt;
+use anyhow::{Result, ensure};
 
 use super::layout::{Parameter, ParameterLayout};
 use super::parameters::allocate_zeros;
-use crate::backend::{DType, Device, HostBuffer, Tensor};
+use crate::backend::cpu::read_available_byte_count;
+use crate::backend::{Device, HostBuffer, Tensor, format_gibibytes};
 
 const SLOT_COUNT: usize = 2;
 
 pub struct OffloadedLayers {
     /// Each layer's operands and their target. Empty on a planning device.
     layers: Vec<(Box<dyn HostBuffer>, Tensor)>,
+    pub host_byte_count: usize,
 }
 
 impl OffloadedLayers {
@@ -41,10 +41,18 @@ impl OffloadedLayers {
         });
         let resident =
             ParameterLayout { parameters: parameters.collect(), element_count: relocate(layout.element_count) };
+        let (mut layers, element_size) = (Vec::new(), device.dtype().get_size());
+        let host_byte_count = all_layers.len() * element_size;
+        let available_count = read_available_byte_count().unwrap_or(usize::MAX);
+        ensure!(
+            host_byte_count <= available_count || device.is_planning(),
+            "the offloaded layers need {} of host memory, but {} is available: use a smaller teacher",
+            format_gibibytes(host_byte_count),
+            format_gibibytes(available_count)
+        );
         let operands = allocate_zeros(device, device.dtype(), resident.element_count)?;
-        let mut layers = Vec::new();
         if device.is_planning() {
-            return Ok((Self { layers }, operands, resident));
+            return Ok((Self { layers, host_byte_count }, operands, resident));
         }
 
         for (parameter, target) in layout.parameters.iter().zip(&resident.parameters) {
@@ -52,24 +60,19 @@ impl OffloadedLayers {
                 device.upload_floats(&operands.slice_columns(target.range.clone()), &read_parameter(parameter)?)?;
             }
         }
-        let element_size = device.dtype().get_size();
-        // Words, so that it is aligned for both dtypes.
-        let mut words = vec![0u32; slot_size * element_size / 4];
+        let mut buffer = vec![0; slot_size * element_size];
         for (index, range) in layer_ranges.iter().enumerate() {
-            let bytes = &mut bytemuck::cast_slice_mut::<_, u8>(&mut words)[..range.len() * element_size];
+            let bytes = &mut buffer[..range.len() * element_size];
             for parameter in layout.parameters.iter().filter(|parameter| range.contains(&parameter.range.start)) {
-                let values = read_parameter(parameter)?;
                 let target = &mut bytes[(parameter.range.start - range.start) * element_size..];
-                let target = &mut target[..values.len() * element_size];
-                match device.dtype() {
-                    DType::Bf16 => bytemuck::cast_slice_mut::<_, bf16>(target).convert_from_f32_slice(&values),
-                    _ => target.copy_from_slice(bytemuck::cast_slice(&values)),
-                }
+                device.dtype().encode_floats(&read_parameter(parameter)?, |source| {
+                    target[..source.len()].copy_from_slice(source)
+                });
             }
             let slot = operands.slice_columns(get_slot_start(index)..get_slot_start(index) + range.len());
             layers.push((device.backend().create_host_buffer(bytes)?, slot));
         }
-        Ok((Self { layers }, operands, resident))
+        Ok((Self { layers, host_byte_count }, operands, resident))
     }
 
     /// Call with each index in order, before that layer's first operation. Starts the copy of the next layer.

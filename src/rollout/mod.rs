@@ -67,7 +67,7 @@ impl<'a> Rollout<'a> {
         is_allowed: impl Fn(u32) -> bool,
         stop_tokens: &[u32],
     ) -> Result<Self> {
-        assert!(!decoder.is_offloaded(), "an offloaded decoder cannot decode");
+        assert!(decoder.get_offloaded_byte_count() == 0, "an offloaded decoder cannot decode");
         let get_flags =
             |id| u32::from(is_allowed(id)) * TOKEN_IS_ALLOWED + u32::from(stop_tokens.contains(&id)) * TOKEN_IS_STOP;
         let flags: Vec<u32> = (0..decoder.config.vocab_size as u32).map(get_flags).collect();
@@ -171,12 +171,15 @@ impl<'a> Rollout<'a> {
 
     /// Prefills the leading requests that fit in one forward pass, and returns their number.
     fn prefill_group(&self, wave: &Wave, first_row: usize, requests: &[Request]) -> Result<usize> {
+        // Whole prompts of the greatest length, so that no group is larger than those of `plan_waves`.
+        let max_context_length = (self.settings.max_prompt_length - 1).max(1);
+        let max_token_count = (PREFILL_TOKEN_COUNT / max_context_length).max(1) * max_context_length;
         let (mut token_ids, mut lengths, mut spans) = (Vec::new(), Vec::new(), Vec::<PromptSpan>::new());
         for (index, request) in requests.iter().enumerate() {
             let context = &request.prompt[..request.prompt.len() - 1];
             if index > 0 && request.prompt == requests[index - 1].prompt {
                 spans.push(spans[index - 1]);
-            } else if index > 0 && token_ids.len() + context.len() > PREFILL_TOKEN_COUNT {
+            } else if token_ids.len() + context.len() > max_token_count {
                 break;
             } else {
                 spans.push(PromptSpan { first_row: token_ids.len() as u32, length: context.len() as u32 });
@@ -219,5 +222,30 @@ impl<'a> Rollout<'a> {
         let rows =
             bytemuck::cast_slice::<_, DecodeRow>(&rows).iter().zip(tokens.chunks(wave.completions.column_count()));
         Ok(rows.map(|(row, tokens)| tokens[..row.generated_count as usize].to_vec()).collect())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::backend::cpu::CpuBackend;
+    use crate::model::config_file::parse_config;
+
+    #[test]
+    fn shorter_prompts_need_no_more_scratch_than_the_plan() -> Result<()> {
+        let device = &Device::new(std::rc::Rc::new(CpuBackend::new()), F32, false).create_planner(None);
+        let config = parse_config(&serde_json::from_value(serde_json::json!({
+            "model_type": "llama", "vocab_size": 8, "hidden_size": 64, "num_hidden_layers": 1,
+            "intermediate_size": 96, "num_attention_heads": 2,
+        }))?)?;
+        let decoder = Decoder::load(device, &config, 9001, |_| unreachable!("a planning device reads no parameter"))?;
+        let sampling = Sampling { temperature: 1.0, top_k: 0, top_p: 1.0 };
+        let settings = RolloutSettings { sampling, max_prompt_length: 9000, max_completion_length: 1 };
+        let rollout = Rollout::new(device, &decoder, settings, |_| true, &[])?;
+        let prompts = [vec![0; 8000], vec![1; 8000]];
+        let requests = prompts.each_ref().map(|prompt| Request { prompt, key: RandomKey::default(), max_length: None });
+        let byte_count = device.measure_scratch(|| rollout.start_wave(&requests).map(drop))?;
+        assert!(byte_count <= rollout.plan_waves(2)?.1);
+        Ok(())
     }
 }

@@ -77,6 +77,7 @@ fn add_encoder_cases(table: &mut CaseTable) {
         (Check, create_shape(66, 64, wide_lengths, None)),
         (Check, Shape { has_dropout: true, ..create_shape(66, 64, wide_lengths, None) }),
         (Check, create_shape(66, 64, wide_lengths, Some(20))),
+        (Benchmark, create_shape(32, 64, &[512; 32], None)),
         (Benchmark, create_shape(12, 64, short_lengths, None)),
         (Benchmark, create_shape(12, 64, short_lengths, Some(64))),
         (Benchmark, create_shape(12, 64, long_lengths, Some(64))),

@@ -11,6 +11,7 @@ mod decode;
 mod divergence;
 mod dropout;
 mod harness;
+mod heads;
 mod matmul;
 mod moe;
 mod norm;
@@ -71,6 +72,7 @@ pub fn create_cases(purpose: Purpose, filter: &str) -> Vec<Case> {
     attention::add_cases(&mut table);
     moe::add_cases(&mut table);
     divergence::add_cases(&mut table);
+    heads::add_cases(&mut table);
     decision::add_cases(&mut table);
     optimizer::add_cases(&mut table);
     decode::add_cases(&mut table);

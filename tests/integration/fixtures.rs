@@ -69,6 +69,7 @@ pub fn write_tokenizer(directory: &Path) {
 }
 
 /// A two-layer model with seeded random weights: `TinyModel::new("qwen3").set("vocab_size", 304).write(path)`.
+#[derive(Clone)]
 pub struct TinyModel {
     config: JsonObject,
     seed: u64,

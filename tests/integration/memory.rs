@@ -1,7 +1,11 @@
 //! The memory plan on the emulated GPU: waves, passes and the offloaded teacher.
 
 use std::fs;
+use std::rc::Rc;
 
+use retort::backend::{DType, Device, cpu::CpuBackend};
+use retort::bench::workloads::OpdWorkload;
+use retort::model::{config_file::parse_config, decoder::Decoder};
 use serde_json::{Value, json};
 use tempfile::{TempDir, tempdir};
 
@@ -56,11 +60,29 @@ fn a_micro_batch_that_does_not_fit_runs_in_passes_unless_it_has_a_router_loss() 
 fn a_step_that_does_not_fit_names_the_flag_to_lower() {
     let directory = create_inputs("qwen3");
     let arguments = format!("{} --device cuda --out run", OPD.replace("len 18", "len 30000"));
-    expect_failure(
-        &mut create_emulated_command(&directory, "--memory 130000000", &arguments),
-        &["MiB", "--batch-size"],
-    );
-    assert!(!directory.path().join("run/metrics.jsonl").exists());
+    for (flag, remedy) in [("", "free: lower"), ("--teacher-offload off", "free: pass --teacher-offload on, or lower")]
+    {
+        expect_failure(
+            &mut create_emulated_command(&directory, "--memory 130000000", &format!("{arguments} --overwrite {flag}")),
+            &[&format!("{remedy} --max-seq-len or --max-gen-len")],
+        );
+        assert!(!directory.path().join("run/metrics.jsonl").exists());
+    }
+}
+
+#[test]
+fn offloaded_layers_count_against_host_memory() {
+    let arguments = "bench opd-large --device cpu --teacher-offload on --plan 24";
+    expect_failure(&mut create_command(".", arguments), &["(57.", "GiB for the teacher"]);
+
+    // 2.3 TB.
+    let mut workload = OpdWorkload::find("opd-large").unwrap();
+    workload.set_size("num_hidden_layers", 512);
+    workload.set_size("intermediate_size", 70_000);
+    let device = Device::new(Rc::new(CpuBackend::new()), DType::F32, false);
+    let config = parse_config(&workload.teacher).unwrap();
+    let result = Decoder::load_offloaded(&device, &config, 8, |_| anyhow::bail!("a parameter was read"));
+    assert_contains(&result.err().unwrap().to_string(), &["of host memory"]);
 }
 
 /// The teacher's layers differ in size, and are more than the two slots.

@@ -2,15 +2,11 @@
 
 use anyhow::Result;
 
-use crate::backend::operations::{Divergence, DivergenceRow, FillZero, MatmulForm};
+use super::heads::Heads;
+use crate::backend::operations::{DivergenceRow, FillZero};
 use crate::backend::{DType, Device, Download, Tensor};
 use crate::model::batch::{PackedBatch, RowSelection};
 use crate::model::decoder::{Decoder, TrainableDecoder};
-use crate::model::linear::multiply;
-
-/// Logits exist for one chunk of rows at a time: this many elements, but enough rows for an efficient GEMM.
-const CHUNK_ELEMENT_COUNT: usize = 32 << 20;
-const MIN_CHUNK_ROW_COUNT: usize = 1024;
 
 /// Both parts have at least one token. The loss covers the predictions of the completion.
 #[derive(Clone, Copy)]
@@ -182,40 +178,16 @@ impl Distiller<'_> {
         student.backward(device, batch, activations, selection.expand(device, student_hidden)?)
     }
 
-    /// Computes the divergence in chunks of rows. In training, overwrites `student_hidden` with its gradient.
     fn run_heads(&self, student_hidden: &Tensor, teacher_hidden: &Tensor, target: &LossTarget) -> Result<()> {
-        let Self { device, student, teacher, beta, temperature, .. } = *self;
-        // Models of one family may pad their vocabularies differently.
-        let vocab_size = student.decoder.config.vocab_size.min(teacher.config.vocab_size);
-        let [student_head, teacher_head, head_gradient] =
-            [&student.decoder.weights.head, &teacher.weights.head, &student.gradients.head]
-                .map(|head| head.slice_rows(0..vocab_size));
-        let row_count = student_hidden.row_count();
-        let chunk_size =
-            (CHUNK_ELEMENT_COUNT / vocab_size).next_multiple_of(MIN_CHUNK_ROW_COUNT).max(MIN_CHUNK_ROW_COUNT);
-        for first_row in (0..row_count).step_by(chunk_size) {
-            let rows = first_row..row_count.min(first_row + chunk_size);
-            let compute_logits = |hidden: &Tensor, head| {
-                let padded = device.allocate_activation(rows.len(), vocab_size.next_multiple_of(8))?;
-                let logits = padded.slice_columns(0..vocab_size);
-                multiply(device, &logits, (hidden, head), MatmulForm::Forward, None).map(|()| logits)
-            };
-            let hidden = &student_hidden.slice_rows(rows.clone());
-            let student_logits = &compute_logits(hidden, &student_head)?;
-            device.compute_divergence(&Divergence {
-                results: &target.rows.slice_rows(rows.clone()),
-                student_logits,
-                teacher_logits: &compute_logits(&teacher_hidden.slice_rows(rows.clone()), &teacher_head)?,
-                beta,
-                temperature,
-                gradient_scale: target.gradient_scale,
-            })?;
-            if target.gradient_scale.is_some() {
-                multiply(device, &head_gradient, (student_logits, hidden), MatmulForm::WeightGradient, None)?;
-                multiply(device, hidden, (student_logits, &student_head), MatmulForm::InputGradient, None)?;
-            }
-        }
-        Ok(())
+        let heads = Heads {
+            student_weight: &self.student.decoder.weights.head,
+            teacher_weight: &self.teacher.weights.head,
+            weight_gradient: &self.student.gradients.head,
+            beta: self.beta,
+            temperature: self.temperature,
+            gradient_scale: target.gradient_scale,
+        };
+        heads.compute_divergence(self.device, &target.rows, student_hidden, teacher_hidden)
     }
 }
 

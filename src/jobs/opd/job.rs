@@ -16,7 +16,7 @@ use crate::data::examples::Example;
 use crate::data::pipeline::TextPipeline;
 use crate::formats::dtype::StorageDType;
 use crate::jobs::sampling::AccuracyCounts;
-use crate::model::decoder::{Decoder, TrainableDecoder};
+use crate::model::decoder::TrainableDecoder;
 use crate::model::stored::{SaveOptions, StoredModel};
 use crate::random::{Purpose, RandomKey};
 use crate::rollout::Rollout;
@@ -55,24 +55,21 @@ pub fn train_student(
 ) -> Result<()> {
     let Inputs { student: stored_student, teacher: stored_teacher, pipeline, dataset, vocab_size } = inputs;
     let shape = compute_step_shape(settings, &dataset);
-    let max_length = shape.prompt_length + shape.completion_length;
     let planner = MemoryPlanner {
-        student: &stored_student.config,
-        teacher: &stored_teacher.config,
+        student: stored_student.config.clone(),
+        teacher: stored_teacher.config.clone(),
         optimizer: settings.training.optimizer,
         rollout: settings.sampling.create_rollout_settings(shape.prompt_length),
         shape,
     };
     let plan = planner.create_plan(device, settings.teacher_offload, device.backend().get_free_byte_count()?)?;
     print_notice(plan);
-    let teacher =
-        Decoder::load_frozen(device, &stored_teacher.config, max_length, plan.is_teacher_offloaded, |tensor| {
-            stored_teacher.read_parameter(tensor)
-        })?;
-    drop(stored_teacher);
-    let student = TrainableDecoder::load(device, &stored_student.config, max_length, |tensor| {
-        stored_student.read_parameter(tensor)
-    })?;
+    let (student, teacher) = planner.load_models(
+        device,
+        plan.is_teacher_offloaded,
+        |parameter| stored_student.read_parameter(parameter),
+        move |parameter| stored_teacher.read_parameter(parameter),
+    )?;
     let optimizer = Optimizer::new(device, &student.parameters, settings.training.optimizer)?;
 
     let create_rollout =

@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use serde::Serialize;
 
 use super::distiller::Distiller;
-use crate::backend::{Device, format_gibibytes};
+use crate::backend::{DType, Device, format_gibibytes};
 use crate::jobs::sampling::MAX_WAVE_SIZE;
 use crate::model::config::DecoderConfig;
 use crate::model::decoder::{Decoder, TrainableDecoder};
@@ -16,7 +16,6 @@ use crate::train::optimizer::{Optimizer, OptimizerSettings};
 const MAX_PASS_TOKEN_COUNT: usize = 1 << 21;
 /// Computing this many tokens takes longer than copying the weights over PCIe, so more would only cost memory.
 const MAX_OFFLOADED_TOKEN_COUNT: usize = 1 << 15;
-const MEMORY_REMEDY: &str = "lower --batch-size, --num-generations, --max-seq-len or --max-gen-len";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
@@ -40,9 +39,9 @@ pub struct StepShape {
     pub teacher_request_count: usize,
 }
 
-pub struct MemoryPlanner<'a> {
-    pub student: &'a DecoderConfig,
-    pub teacher: &'a DecoderConfig,
+pub struct MemoryPlanner {
+    pub student: DecoderConfig,
+    pub teacher: DecoderConfig,
     pub optimizer: OptimizerSettings,
     pub rollout: RolloutSettings,
     pub shape: StepShape,
@@ -65,7 +64,7 @@ pub struct MemoryPlan {
     shape: StepShape,
 }
 
-impl MemoryPlanner<'_> {
+impl MemoryPlanner {
     /// Plans for `free_byte_count` bytes, or without a limit.
     pub fn create_plan(
         &self,
@@ -84,21 +83,39 @@ impl MemoryPlanner<'_> {
         }
     }
 
+    /// Returns the student and the teacher. `read_teacher` is dropped before the student is read.
+    pub fn load_models(
+        &self,
+        device: &Device,
+        is_teacher_offloaded: bool,
+        read_student: impl FnMut(&Parameter) -> Result<Vec<f32>>,
+        read_teacher: impl FnMut(&Parameter) -> Result<Vec<f32>>,
+    ) -> Result<(TrainableDecoder, Decoder)> {
+        let max_length = self.shape.prompt_length + self.shape.completion_length;
+        let load_teacher = if is_teacher_offloaded { Decoder::load_offloaded } else { Decoder::load };
+        let teacher = load_teacher(device, &self.teacher, max_length, read_teacher)?;
+        Ok((TrainableDecoder::load(device, &self.student, max_length, read_student)?, teacher))
+    }
+
     fn fit_step(&self, device: &Device, is_teacher_offloaded: bool) -> Result<MemoryPlan> {
         let shape @ StepShape { micro_batch_count, sequence_count, prompt_length, completion_length, .. } = self.shape;
         let (free_byte_count, length) = (device.get_plannable_byte_count()?, prompt_length + completion_length);
         let read_parameter = |_: &Parameter| unreachable!("a planning device reads no parameter");
-        let teacher = &Decoder::load_frozen(device, self.teacher, length, is_teacher_offloaded, read_parameter)?;
-        let student = &TrainableDecoder::load(device, self.student, length, read_parameter)?;
+        let (student, teacher) = &self.load_models(device, is_teacher_offloaded, read_parameter, read_parameter)?;
         let _optimizer = Optimizer::new(device, &student.parameters, self.optimizer)?;
         let info = device.backend().get_info();
+        // The CPU's memory is the host's.
+        let offloaded_byte_count = if info.is_gpu { 0 } else { teacher.get_offloaded_byte_count() };
+        let _offloaded_layers = device.allocate(DType::U32, 1, offloaded_byte_count.div_ceil(4))?;
+        let offload_remedy = if info.is_gpu && !is_teacher_offloaded { "pass --teacher-offload on, or " } else { "" };
         ensure!(
             device.get_planned_byte_count() <= free_byte_count,
-            "the weights and the optimizer need {}, but {} has {} free: use {}a smaller student or --optimizer sgd",
+            "the weights and the optimizer need {} ({} for the teacher), but {} has {} free: \
+             {offload_remedy}use smaller models or --optimizer sgd",
             format_gibibytes(device.get_planned_byte_count()),
+            format_gibibytes(teacher.operands.byte_count() + offloaded_byte_count),
             info.identifier,
             format_gibibytes(free_byte_count),
-            if info.is_gpu && !is_teacher_offloaded { "--teacher-offload on, " } else { "" }
         );
 
         let plan_waves = |decoder, request_count: usize| match request_count {
@@ -118,11 +135,16 @@ impl MemoryPlanner<'_> {
         };
         let max_pass_size = (MAX_PASS_TOKEN_COUNT / length).max(1);
         // The router loss is defined per micro-batch, so a split would change it.
-        let (pass_size, mut pass_bytes) = if self.student.moe.as_ref().is_none_or(|moe| moe.aux_loss_coefficient == 0.0)
-        {
+        let is_splittable = self.student.moe.as_ref().is_none_or(|moe| moe.aux_loss_coefficient == 0.0);
+        let batch_flags = if is_splittable { "" } else { "--batch-size, --num-generations, " };
+        let remedy = &format!("{offload_remedy}lower {batch_flags}--max-seq-len or --max-gen-len");
+        let (pass_size, mut pass_bytes) = if is_splittable {
             device.split_to_fit(sequence_count.min(max_pass_size), |pass_size| measure_passes(pass_size, 1))?
         } else {
-            ensure!(sequence_count <= max_pass_size, "a micro-batch is too large: {MEMORY_REMEDY}");
+            ensure!(
+                sequence_count <= max_pass_size,
+                "a micro-batch is too large: lower --batch-size or --num-generations"
+            );
             (sequence_count, measure_passes(sequence_count, 1)?)
         };
         let mut teacher_pass_count = 1;
@@ -133,7 +155,7 @@ impl MemoryPlanner<'_> {
         }
 
         let scratch_bytes = pass_bytes.max(rollout_bytes).max(teacher_rollout_bytes);
-        device.reserve_scratch(scratch_bytes, MEMORY_REMEDY)?;
+        device.reserve_scratch(scratch_bytes, remedy)?;
         Ok(MemoryPlan {
             peak_bytes: device.get_planned_byte_count() + info.workspace_byte_count,
             scratch_bytes,

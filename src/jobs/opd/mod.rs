@@ -2,6 +2,7 @@
 
 mod dataset;
 pub mod distiller;
+pub mod heads;
 mod inputs;
 mod job;
 pub mod memory;

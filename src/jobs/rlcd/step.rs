@@ -39,15 +39,18 @@ impl StepShape {
         encoder: &Encoder,
         run_pass: impl Fn(&[Item]) -> Result<()>,
     ) -> Result<Self> {
-        let (max_length, free_byte_count) = (encoder.get_max_length(), device.get_plannable_byte_count()?);
+        let max_length = encoder.get_max_length();
         let limit =
             if device.backend().get_info().is_gpu { MAX_GPU_PASS_TOKEN_COUNT } else { MAX_CPU_PASS_TOKEN_COUNT };
-        let mut token_count = self.token_count.min(self.item_count.saturating_mul(max_length)).min(limit);
+        let max_token_count = self.token_count.min(self.item_count.saturating_mul(max_length)).min(limit);
         let (token_ids, target) = (vec![0; max_length], vec![0.0; max_length]);
         let positions: Vec<u32> = (0..max_length as u32).collect();
-        loop {
-            token_count = token_count.max(max_length);
-            let item_count = self.item_count.clamp(1, token_count);
+        let create_shape = |token_count: usize| {
+            let token_count = token_count.max(max_length);
+            Self { item_count: self.item_count.clamp(1, token_count), token_count, ..self }
+        };
+        let (token_count, byte_count) = device.split_to_fit(max_token_count.max(1), |token_count| {
+            let Self { item_count, token_count, .. } = create_shape(token_count);
             let length = token_count.div_ceil(item_count);
             let option_count = self.option_count.clamp(1, length);
             let item = Item {
@@ -57,17 +60,14 @@ impl StepShape {
                 target: &target[..option_count],
                 key: RandomKey::default(),
             };
-            let byte_count = device.measure_scratch(|| {
+            device.measure_scratch(|| {
                 let spare_size = SPARE_ROW_COUNT * encoder.config.hidden_size;
                 let _spare_rows = device.allocate_scratch(DType::F32, token_count, spare_size)?;
                 run_pass(&vec![item; item_count])
-            })?;
-            if byte_count <= free_byte_count || token_count == max_length {
-                device.reserve_scratch(byte_count, MEMORY_REMEDY)?;
-                return Ok(Self { item_count, token_count, ..self });
-            }
-            token_count /= 2;
-        }
+            })
+        })?;
+        device.reserve_scratch(byte_count, MEMORY_REMEDY)?;
+        Ok(create_shape(token_count))
     }
 
     /// Splits `items` into few passes within this shape, of similar sizes.
