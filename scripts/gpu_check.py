@@ -29,6 +29,8 @@ WORKLOAD_FLAGS = {"opd-think": ["--steps", "1", "--warmup-steps", "1"]}
 REHEARSAL_SIZES = "--layers 1 --vocab-size 100 --batch-size 2 --prompt-length 5 --completion-length 2 --steps 1"
 REHEARSED_WORKLOADS = ["opd", "rlcd"]
 TOTAL_TIMEOUT_MESSAGE = "the total time limit was reached"
+# From compute-sanitizer, and from retort on sm_75.
+UNSUPPORTED_PATTERN = "Device not supported|has no bfloat16 kernels"
 
 
 @dataclass(frozen=True)
@@ -109,7 +111,7 @@ def run_part(part: Part, remaining_seconds: float, directory: Path) -> Outcome:
     try:
         outcome.output = process.communicate(timeout=min(part.timeout_seconds, remaining_seconds))[0]
         if process.returncode != 0:
-            outcome.status = "skipped" if "Device not supported" in outcome.output else "failed"
+            outcome.status = "skipped" if re.search(UNSUPPORTED_PATTERN, outcome.output) else "failed"
     except subprocess.TimeoutExpired:
         outcome.status = "timed out"
     finally:

@@ -8,17 +8,18 @@ peer takes its device, dtype, thread count and sizes from retort's report, so bo
 import argparse
 import importlib.util
 import json
+import shutil
 import sys
 from pathlib import Path
 
-from processes import run_compilation_jobs, run_peer, run_retort
+from processes import TIMEOUT, run_compilation_jobs, run_peer, run_retort
 from tables import print_comparison
 from workloads import JsonObject, get_job_name
 
 # The most timed steps of each peer. An eager step takes seconds even on a GPU.
-PEER_STEP_COUNTS = {"eager": 3, "tuned": 10, "trl": 3}
+PEER_STEP_COUNTS = {"eager": 3, "tuned": 10, "trl": 3, "llama": 3}
 # The tuned peer of `kernels` is the fastest of several implementations, eager ones included.
-JOB_PEERS = {"opd": ["eager", "tuned", "trl"], "rlcd": ["eager", "tuned"], "kernels": ["tuned"]}
+JOB_PEERS = {"opd": ["eager", "tuned", "trl", "llama"], "rlcd": ["eager", "tuned"], "kernels": ["tuned"]}
 # Compiled functions are per layer, and an encoder's first layer differs from the others.
 COMPILATION_FLAGS = {"--layers": "2", "--steps": "1", "--warmup-steps": "0"}
 
@@ -33,7 +34,9 @@ def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("binary", help="the retort executable")
     parser.add_argument("workloads", nargs="+", metavar="workload", help="as for `retort bench`")
-    parser.add_argument("--peers", type=parse_peers, help="some of eager,tuned,trl [default: all on a GPU, else eager]")
+    parser.add_argument(
+        "--peers", type=parse_peers, help="some of eager,tuned,trl,llama [default: all on a GPU, else eager]"
+    )
     parser.add_argument("--recompute", action="store_true", help="gradient checkpointing in the eager rlcd peer")
     parser.add_argument("--json", type=Path, metavar="FILE", help="writes every report to this file, after each peer")
     parser.add_argument("--peer-timeout", type=float, metavar="SECONDS", help="for each peer of each workload")
@@ -49,6 +52,10 @@ def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
 
 def is_gpu_report(report: JsonObject) -> bool:
     return report["device"] != "cpu" and not report["is_emulated"]
+
+
+def supports_tuned_peer(report: JsonObject) -> bool:
+    return not is_gpu_report(report) or report["dtype"] == "bfloat16"
 
 
 def create_request(peer: str, report: JsonObject, **options: object) -> JsonObject:
@@ -70,7 +77,9 @@ def compile_peers(arguments: argparse.Namespace, flags: list[str]) -> dict[str, 
     flags = parser.parse_known_args(flags)[1] + [f"{flag}={value}" for flag, value in COMPILATION_FLAGS.items()]
     names = [name for name in arguments.workloads if name != "kernels"]
     reports = (run_retort(arguments.binary, name, flags, is_quiet=True) for name in names)
-    requests = [create_request("tuned", report) for report in reports if "error" not in report]
+    requests = [
+        create_request("tuned", report) for report in reports if "error" not in report and supports_tuned_peer(report)
+    ]
     return run_compilation_jobs(requests, arguments.compile_timeout)
 
 
@@ -84,16 +93,23 @@ def select_peers(report: JsonObject, requested_peers: list[str] | None) -> list[
 def compare_with_peer(peer: str, report: JsonObject, arguments: argparse.Namespace, jobs: JsonObject) -> JsonObject:
     if peer == "trl" and not importlib.util.find_spec("trl"):
         return {"skip_reason": f"{sys.executable} lacks trl"}
-    failed_jobs = {job: result["error"] for job, result in jobs.items() if "error" in result}
+    if peer == "llama" and not shutil.which("llama-batched-bench"):
+        return {"skip_reason": "llama.cpp's llama-batched-bench is not on PATH"}
+    if peer == "tuned" and not supports_tuned_peer(report):
+        return {"skip_reason": "FlashAttention has no float32 kernels"}
+    # A variant that ran out of time may be the fastest, so the peer compiles it itself.
+    failed_jobs = {job: result["error"] for job, result in jobs.items() if result.get("error", TIMEOUT) != TIMEOUT}
     request = create_request(peer, report, recomputes=arguments.recompute, failed_jobs=failed_jobs)
     theirs, ours = run_peer(request, arguments.peer_timeout, {}), report["retort"]
     # On the CPU the tuned peer is not compiled, so a ratio to it would be too high.
     if is_gpu_report(report) or (peer != "tuned" and not report["is_emulated"]):
-        if "step_seconds" in theirs:
-            theirs["ratio"] = theirs["step_seconds"] / ours["step_seconds"]
+        if key := next((key for key in ("step_seconds", "rollout_seconds") if key in theirs), None):
+            theirs["ratio"] = theirs[key] / ours[key]
         for index, kernel in enumerate(theirs.get("kernels", [])):
-            if "seconds" in kernel:
-                kernel["ratio"] = 1e6 * kernel["seconds"] / ours["workload"]["kernels"][index]["microseconds"]
+            our_kernel = ours["workload"]["kernels"][index]
+            # In that case retort skips the rows without a gradient, and PyTorch updates them all.
+            if "seconds" in kernel and "adamw-rows" not in our_kernel["case"]:
+                kernel["ratio"] = 1e6 * kernel["seconds"] / our_kernel["microseconds"]
     return theirs
 
 
@@ -109,8 +125,8 @@ def main() -> int:
     if arguments.compile_only:
         compilation = compile_peers(arguments, flags)
         write_results()
-        # A variant that fails is only skipped later.
-        return int(not compilation or any("error" in jobs["training"] for jobs in compilation.values()))
+        # A variant that fails is only skipped later. Without any job, the measuring run reports the cause.
+        return int(any("error" in jobs["training"] for jobs in compilation.values()))
 
     has_failed = False
     for name in arguments.workloads:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import torch
 from eager_update import update_weights
-from measurement import REPLAY_SETTINGS, Metrics, Settings
+from measurement import REPLAY_SETTINGS, Metrics, Settings, measure_matmul_rate
 from rlcd_steps import QUESTION_TYPE_COUNT, compute_loss, create_labels, measure_training, pad_rows, replay_training
 from safetensors.torch import load_file
 from torch import Tensor, nn
@@ -74,7 +74,10 @@ class Trainer:
 
 def measure_workload(workload: JsonObject, settings: Settings) -> JsonObject:
     report = measure_training(Trainer(workload, settings).train_on_items, workload, settings)
-    return report | {"recomputes_activations": settings.recomputes}
+    return report | {
+        "recomputes_activations": settings.recomputes,
+        "matmul_teraflops_per_second": measure_matmul_rate(settings),
+    }
 
 
 def replay_steps(workload: JsonObject, directory: Path) -> list[Metrics]:

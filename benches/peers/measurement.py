@@ -40,6 +40,14 @@ def measure_seconds(function: Callable[[], object], device: torch.device) -> flo
     return read_clock(device) - start
 
 
+def measure_matmul_rate(settings: Settings) -> float:
+    """Returns the median TFLOP/s of `torch.mm` on a large product."""
+    size = 8192 if settings.device.type == "cuda" else 2048
+    left, right, output = torch.randn(3, size, size, device=settings.device, dtype=settings.dtype)
+    durations = [measure_seconds(lambda: torch.mm(left, right, out=output), settings.device) for _ in range(15)]
+    return 2 * size**3 / statistics.median(durations) / 1e12
+
+
 def run_trial(measure: Callable[[], JsonObject]) -> JsonObject:
     """Returns the result of `measure`, or its `error`."""
     try:

@@ -13,6 +13,7 @@ from tuned.variants import list_compilation_jobs
 from workloads import JsonObject
 
 MAX_LOG_LENGTH = 6000
+TIMEOUT = "timed out"
 
 
 def run_retort(binary: str, workload_name: str, flags: list[str], is_quiet: bool = False) -> JsonObject:
@@ -41,7 +42,7 @@ def run_peer(request: JsonObject, timeout_seconds: float | None, environment: di
             try:
                 subprocess.run(command, stdout=file, stderr=file, env=environment | os.environ, timeout=timeout_seconds)
             except subprocess.TimeoutExpired:
-                error = "timed out"
+                error = TIMEOUT
         path, log = directory / "report.json", (directory / "log").read_text(errors="replace").strip()
         if path.exists():
             report: JsonObject = json.loads(path.read_text())

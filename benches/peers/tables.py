@@ -11,6 +11,8 @@ def format_times(report: JsonObject, ours: JsonObject) -> str:
         if key in report:
             ratio = f"{report[key] / ours[key]:.2f}x" if "ratio" in report else ""
             cells.append(f"{1e3 * report[key]:11.2f} ms{ratio:>8}")
+        elif key in ours:
+            cells.append(f"{'':22}")
     return "".join(cells)
 
 
@@ -48,5 +50,10 @@ def print_comparison(comparison: JsonObject) -> None:
         else:
             remark = "" if "ratio" in report else "  (a rehearsal on the CPU, so not compared)"
             print(f"{peer:10}{format_times(report, ours)}{remark}")
+            if rate := report.get("matmul_teraflops_per_second"):
+                share = ours["teraflops_per_second"] / rate
+                print(
+                    f"{'':10}torch.mm: {rate:.3f} TFLOP/s; retort's products over its whole step: {share:.0%} of that"
+                )
             print_trials(report)
     print(flush=True)

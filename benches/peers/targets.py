@@ -22,8 +22,10 @@ GEMM_PERCENTAGE = 55
 STREAMING_GIGABYTES_PER_SECOND = 2550
 STREAMING_FAMILIES = ("rms_norm", "layer_norm", "rope", "divergence", "optimizer")
 MIN_STREAMING_BYTE_COUNT = 100e6
-ATTENTION_CASE = "attention/dim64-heads32-kv32-tokens16384"
+ATTENTION_CASE = "encoder_attention/global-dim64-heads32-kv32-tokens16384"
 ATTENTION_TERAFLOPS_PER_SECOND = {"forward": 280, "backward": 200}
+HEADS_CASE = "heads/8192x128256-student2048-teacher4096"
+MAX_HEADS_MILLISECONDS = 35
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,8 @@ def list_kernel_figures(kernels: list[JsonObject]) -> Iterator[Figure]:
         if kernel["case"] == ATTENTION_CASE:
             operation, rate = kernel["operation"], kernel["teraflops_per_second"]
             yield Figure(f"attention {operation}, TFLOP/s", rate, ATTENTION_TERAFLOPS_PER_SECOND[operation])
+        if kernel["case"] == HEADS_CASE:
+            yield Figure("heads and JSD, ms", kernel["microseconds"] / 1e3, MAX_HEADS_MILLISECONDS, is_upper_bound=True)
 
 
 def list_figures(parts: list[JsonObject]) -> Iterator[Figure]:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import ParamSpec, TypeVar, cast
 
 import torch
+import torch._inductor.config
 from measurement import measure_seconds
 
 Parameters = ParamSpec("Parameters")
@@ -17,6 +18,8 @@ def set_up_device(device: torch.device) -> None:
     """On the CPU, which only checks the arithmetic, nothing is compiled."""
     # A function is compiled again for each model and variant.
     torch._dynamo.config.recompile_limit = 256
+    # Compilation jobs share the GPU, so their timings must not choose the measured run's launch configurations.
+    torch._inductor.config.autotune_local_cache = False
     if device.type == "cuda":
         torch.cuda.set_device(device)
         # The default stream cannot be captured.
@@ -37,8 +40,8 @@ class GraphedFunction:
     `function` must read its inputs from preallocated tensors, and write its results to them.
     """
 
-    def __init__(self, function: Callable[[], None], device: torch.device) -> None:
-        self.function, self.device = function, device
+    def __init__(self, function: Callable[[], None], device: torch.device, is_capturable: bool = True) -> None:
+        self.function, self.device, self.is_capturable = function, device, is_capturable
         self.graph: torch.cuda.CUDAGraph | None = None
 
     def __call__(self) -> None:
@@ -46,7 +49,7 @@ class GraphedFunction:
             self.graph.replay()
             return
         self.function()
-        if self.device.type == "cuda":
+        if self.device.type == "cuda" and self.is_capturable:
             graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
                 self.function()

@@ -43,6 +43,7 @@ CASES: dict[str, Callable[..., Operations]] = {
     r"decision/(proper|group(?P<group_size>\d+))": streaming_cases.create_decision_loss,
     r"(squared_norm/|optimizer/adamw-(rows\d+-)?)(?P<count>\d+)": streaming_cases.create_update,
     rf"matmul/{PRODUCT}": product_cases.create_matmul,
+    rf"heads/{ROWS}-student(?P<student_size>\d+)-teacher(?P<teacher_size>\d+)": product_cases.create_heads,
     rf"grouped_matmul/experts4-{PRODUCT}": product_cases.create_grouped_matmul,
     rf"(attention/|(?P<is_encoder>encoder)_attention/(global|window(?P<window_radius>\d+))-){HEADS}{DROPOUT}"
     r"(?P<has_markers>-queries)?": product_cases.create_attention,

@@ -36,7 +36,10 @@ class Trainer:
         shape = (len(lengths), workload["prompt_length"] + max(lengths))
         self.token_ids = torch.randint(workload["student"]["vocab_size"], shape, device=self.device)
         self.metrics = torch.zeros(len(METRIC_NAMES), device=self.device)
-        self.replay_gradient = GraphedFunction(partial(self.compute_gradient, False), self.device)
+        # On other GPUs, `grouped_mm` reads its offsets on the host.
+        has_grouped_kernel = self.device.type == "cuda" and torch.cuda.get_device_capability(self.device)[0] in (9, 10)
+        self.is_capturable = has_grouped_kernel or "num_experts" not in workload["teacher"]
+        self.replay_gradient = GraphedFunction(partial(self.compute_gradient, False), self.device, self.is_capturable)
         self.replay_update = GraphedFunction(self.optimizer.update_weights, self.device)
 
     def compute_gradient(self, uses_cudnn: bool) -> None:
@@ -58,8 +61,8 @@ class Trainer:
         return dict(zip((*METRIC_NAMES, "gradient_norm"), values, strict=True))
 
     def measure_backend(self, uses_cudnn: bool) -> JsonObject:
-        seconds = GraphedFunction(partial(self.compute_gradient, uses_cudnn), self.device).measure_seconds()
-        return {"seconds": seconds, "loss": self.metrics[0].item()}
+        function = GraphedFunction(partial(self.compute_gradient, uses_cudnn), self.device, self.is_capturable)
+        return {"seconds": function.measure_seconds(), "loss": self.metrics[0].item()}
 
 
 class Distiller:

@@ -1,6 +1,7 @@
 """The cases of `retort bench kernels` that are limited by arithmetic: matrix products and attention."""
 
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from tuned.attention import Sequences, attend_with_cudnn, attend_with_flash
+from tuned.divergence import differentiate_heads
 from tuned.operations import Operation, Operations, create_operand, find_lengths
 
 EXPERT_SHARES = [200, 262, 215, 245]
@@ -43,6 +45,24 @@ def create_grouped_matmul(settings: Settings, row_count: int, input_size: int, o
         name: Operation({"grouped": multiply_grouped, "loop": multiply_each}, pair, flop_count=flop_count)
         for name, pair in pairs.items()
     }
+
+
+def create_heads(settings: Settings, row_count: int, size: int, student_size: int, teacher_size: int) -> Operations:
+    """`size` is the vocabulary's."""
+    student, teacher = (
+        (
+            create_operand(settings, row_count, hidden_size),
+            create_operand(settings, size, hidden_size) / hidden_size**0.5,
+        )
+        for hidden_size in (student_size, teacher_size)
+    )
+    weights = torch.ones(row_count, device=settings.device)
+    implementations = {
+        f"chunks of {count}": partial(differentiate_heads, chunk_weights=weights.view(-1, count), beta=0.5)
+        for count in {min(row_count, 1024), min(row_count, 4096)}
+    }
+    flop_count = 2 * row_count * size * (3 * student_size + teacher_size)
+    return {"forward and backward": Operation(dict(implementations), (student, teacher), flop_count=flop_count)}
 
 
 def create_attention(

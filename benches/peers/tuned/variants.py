@@ -65,4 +65,7 @@ def list_compilation_jobs(workload: JsonObject) -> list[str]:
     """Each job can run in a process of its own, to fill Inductor's cache."""
     if get_job_name(workload) == "kernels":
         return list(dict.fromkeys(get_family(kernel["case"]) for kernel in workload["kernels"]))
-    return ["training", "rollout", *list_alternatives(workload)] if get_job_name(workload) == "opd" else ["training"]
+    if get_job_name(workload) != "opd":
+        return ["training"]
+    # That method's choice of products is part of the cached graph, so it is made on an idle GPU.
+    return ["training", "rollout", *(job for job in list_alternatives(workload) if job != "projection=autotuned")]
