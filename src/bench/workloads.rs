@@ -207,6 +207,13 @@ impl RlcdWorkload {
         Some(Self { name: name.to_owned(), model, items: items.collect(), dropout: 0.1, learning_rate: 1e-5 })
     }
 
+    /// Keeps heads of 64 and the MLP's proportion.
+    pub fn set_hidden_size(&mut self, size: usize) {
+        let model = &mut self.model;
+        model.intermediate_size = model.intermediate_size * size / model.hidden_size;
+        (model.hidden_size, model.head_count) = (size, size / 64);
+    }
+
     pub fn count_tokens(&self) -> usize {
         self.items.iter().map(|item| item.length).sum()
     }

@@ -58,6 +58,9 @@ struct SizeOverrides {
     /// Layers of each model
     #[arg(long, value_name = "N", value_parser = parse_count)]
     layers: Option<usize>,
+    /// The hidden size of each model: a multiple of 64
+    #[arg(long, value_name = "N", value_parser = parse_hidden_size)]
+    hidden_size: Option<usize>,
     /// The vocabulary size of each model
     #[arg(long, value_name = "N", value_parser = parse_count)]
     vocab_size: Option<usize>,
@@ -72,13 +75,22 @@ struct SizeOverrides {
     completion_length: Option<u16>,
 }
 
+fn parse_hidden_size(text: &str) -> Result<usize, String> {
+    let size = text.parse::<u16>().ok().map(usize::from).filter(|&size| size > 0 && size % 64 == 0);
+    size.ok_or_else(|| "expected a multiple of 64, up to 65472".to_owned())
+}
+
 impl SizeOverrides {
     fn find_rlcd_workload(&self, name: &str) -> Option<RlcdWorkload> {
-        RlcdWorkload::find(name, self.layers, self.vocab_size, self.batch_size.map(usize::from))
+        let mut workload = RlcdWorkload::find(name, self.layers, self.vocab_size, self.batch_size.map(usize::from))?;
+        self.hidden_size.inspect(|&size| workload.set_hidden_size(size));
+        Some(workload)
     }
 
     fn apply(&self, workload: &mut OpdWorkload) {
-        for (key, size) in [("num_hidden_layers", self.layers), ("vocab_size", self.vocab_size)] {
+        for (key, size) in
+            [("num_hidden_layers", self.layers), ("hidden_size", self.hidden_size), ("vocab_size", self.vocab_size)]
+        {
             size.inspect(|&size| workload.set_size(key, size));
         }
         workload.prompt_length = self.prompt_length.map_or(workload.prompt_length, usize::from);

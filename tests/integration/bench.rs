@@ -53,10 +53,12 @@ fn bench_reports_the_same_losses_with_any_thread_count() {
 #[test]
 fn bench_rlcd_reports_its_items_and_operations() {
     let directory = tempfile::tempdir().unwrap();
-    let flags = "--layers 2 --vocab-size 100 --batch-size 1 --device cpu --steps 1 --profile --json report.json";
+    let flags = "--layers 2 --hidden-size 128 --vocab-size 100 --batch-size 1 --device cpu --steps 1 --profile --json report.json";
     let (stdout, _) = expect_success(&mut create_command(&directory, &format!("bench rlcd {flags}")));
     let report = &read_json(&directory.path().join("report.json"))["workloads"][0];
     assert_eq!(report["workload"]["model"]["is_layer_global"], json!([true, false]));
+    assert_eq!(report["workload"]["model"]["head_count"], 2);
+    assert!(report["optimizer_seconds"].is_f64() && report["gemm_rate_share"].is_f64());
     assert_contains(
         &stdout,
         &["3 items, 240 tokens", "compute_decision_loss", &format!("loss {}", report["steps"][1]["loss"])],
@@ -178,7 +180,7 @@ fn compare_script_runs_both_sides() {
 #[test]
 #[ignore = "needs PyTorch"]
 fn kernel_peers_do_our_work() {
-    for filter in ["922", "window64-dim64-heads12-kv12-tokens3817", "decision", "divergence/512"] {
+    for filter in ["922", "window64-dim64-heads12-kv12-tokens3817", "decision", "divergence/512", "heads/512"] {
         let report = run_comparison("compare.py", &format!("kernels --device cpu --filter {filter}"));
         let comparison = &report["comparisons"][0];
         let timed_kernels = comparison["peers"]["tuned"]["kernels"].as_array().unwrap().iter();

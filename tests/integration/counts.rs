@@ -9,6 +9,7 @@ use tempfile::{TempDir, tempdir};
 
 use crate::emulated::collect_report;
 use crate::fixtures::*;
+use crate::kernels::assert_sectors_are_used;
 
 fn get_count(report: &Value, key: &str) -> u64 {
     report[key].as_u64().unwrap()
@@ -86,6 +87,7 @@ fn check_bytes_read(model: TinyModel, row_count: u64) {
     // In checked mode the keys and the values have allocations of their own, which their size identifies.
     let [short, long] = [1, 5].map(|token_count| {
         let report = run_generate(path, token_count, "--checked");
+        assert_sectors_are_used(report["kernels"].as_object().unwrap(), "project_plain");
         let capacity = prompt_lengths.iter().max().unwrap() + token_count as u64;
         [weight_byte_count as u64, row_count * capacity * position_byte_count].map(|byte_count| {
             let allocations = report["allocations"].as_array().unwrap().iter();

@@ -71,14 +71,18 @@ fn streaming_kernels_use_the_sectors_that_they_fetch() {
     for (filter, prefixes) in cases {
         let kernels = run_verify(90, filter);
         for prefix in prefixes {
-            let matches: Vec<_> = kernels.iter().filter(|(name, _)| name.starts_with(prefix)).collect();
-            assert!(!matches.is_empty(), "{filter} does not launch {prefix}");
-            for (name, counters) in matches {
-                let get_count = |key: &str| counters[key].as_f64().unwrap();
-                let ratio = 32.0 * get_count("sector_count") / (get_count("bytes_read") + get_count("bytes_written"));
-                assert!(ratio <= 1.1, "{name} fetches {ratio:.3} times the sectors that it needs in {filter}");
-            }
+            assert_sectors_are_used(&kernels, prefix);
         }
+    }
+}
+
+pub fn assert_sectors_are_used(kernels: &Map<String, Value>, prefix: &str) {
+    let matches: Vec<_> = kernels.iter().filter(|(name, _)| name.starts_with(prefix)).collect();
+    assert!(!matches.is_empty(), "{prefix} was not launched");
+    for (name, counters) in matches {
+        let get_count = |key: &str| counters[key].as_f64().unwrap();
+        let ratio = 32.0 * get_count("sector_count") / (get_count("bytes_read") + get_count("bytes_written"));
+        assert!(ratio <= 1.1, "{name} fetches {ratio:.3} times the sectors that it needs");
     }
 }
 
