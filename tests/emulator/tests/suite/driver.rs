@@ -134,7 +134,7 @@ fn report_counts_launches_bytes_and_sectors() {
 
 #[test]
 fn script_rejects_an_unknown_architecture() {
-    let output = Command::new(EMULATE_SCRIPT).args(["--sm", "70", "true"]).output().unwrap();
+    let output = Command::new(&*EMULATE_SCRIPT).args(["--sm", "70", "true"]).output().unwrap();
     assert_eq!(output.status.code(), Some(2));
     assert!(String::from_utf8_lossy(&output.stderr).contains("invalid option: --sm 70"));
 }

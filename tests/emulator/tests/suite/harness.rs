@@ -11,13 +11,15 @@ use cudarc::driver::sys::{self, CUresult};
 use cudarc::driver::{CudaContext, CudaStream};
 use half::bf16;
 
-pub const EMULATE_SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../scripts/emulate");
-pub const KERNEL_DIRECTORY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/suite/kernels");
+// Read at run time, since a cached build may come from another clone.
+static PACKAGE_DIRECTORY: LazyLock<PathBuf> = LazyLock::new(|| env::var_os("CARGO_MANIFEST_DIR").unwrap().into());
+pub static EMULATE_SCRIPT: LazyLock<PathBuf> = LazyLock::new(|| PACKAGE_DIRECTORY.join("../../scripts/emulate"));
+pub static KERNEL_DIRECTORY: LazyLock<PathBuf> = LazyLock::new(|| PACKAGE_DIRECTORY.join("tests/suite/kernels"));
 /// Set in the child process, to the path of the test kernels.
 const FATBIN_VARIABLE: &str = "RETORT_EMULATOR_TEST_FATBIN";
 
 static LIBRARY_DIRECTORY: LazyLock<String> =
-    LazyLock::new(|| run_command(Command::new(EMULATE_SCRIPT).arg("--print-directory")).0.trim().to_owned());
+    LazyLock::new(|| run_command(Command::new(&*EMULATE_SCRIPT).arg("--print-directory")).0.trim().to_owned());
 
 static FATBIN_PATH: LazyLock<PathBuf> = LazyLock::new(|| {
     let path = Path::new(env!("CARGO_TARGET_TMPDIR")).join("emulator_tests.fatbin");
@@ -25,7 +27,7 @@ static FATBIN_PATH: LazyLock<PathBuf> = LazyLock::new(|| {
     for architecture in [75, 80, 90] {
         nvcc.arg(format!("-gencode=arch=compute_{architecture},code=[sm_{architecture},compute_{architecture}]"));
     }
-    run_command(nvcc.args(["--fatbin", "--no-compress", "all.cu", "-o"]).arg(&path).current_dir(KERNEL_DIRECTORY));
+    run_command(nvcc.args(["--fatbin", "--no-compress", "all.cu", "-o"]).arg(&path).current_dir(&*KERNEL_DIRECTORY));
     path
 });
 
@@ -58,7 +60,7 @@ pub fn emulate(options: &[&str], body: impl FnOnce(&Gpu)) -> Outcome {
         process::exit(0);
     }
     let directory = tempfile::tempdir().unwrap();
-    let mut command = Command::new(EMULATE_SCRIPT);
+    let mut command = Command::new(&*EMULATE_SCRIPT);
     command.args(["--report", "report.json"]).args(options).arg(env::current_exe().unwrap());
     command.args(["--exact", "--include-ignored", "--nocapture", thread::current().name().unwrap()]);
     command.env("RETORT_EMULATOR_DIR", &*LIBRARY_DIRECTORY).env(FATBIN_VARIABLE, &*FATBIN_PATH);

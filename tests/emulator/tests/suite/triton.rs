@@ -12,7 +12,7 @@ use crate::harness::{Gpu, KERNEL_DIRECTORY, Shape, check, emulate, generate_valu
 /// The PTX and the shared-memory size of each variant.
 fn compile_variants(name: &str, constants: &[Value]) -> Vec<Value> {
     let mut command = Command::new(env::var_os("RETORT_PYTHON").unwrap_or("python3".into()));
-    command.arg(format!("{KERNEL_DIRECTORY}/compile_triton.py")).arg(name).arg(json!(constants).to_string());
+    command.arg(KERNEL_DIRECTORY.join("compile_triton.py")).arg(name).arg(json!(constants).to_string());
     serde_json::from_str(&run_command(command.env("TRITON_CACHE_DIR", env!("CARGO_TARGET_TMPDIR"))).0).unwrap()
 }
 
