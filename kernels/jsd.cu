@@ -12,7 +12,7 @@
 // one, so that it begins with what is still in L2. All logarithms are to base 2 until the results are written.
 #include <cfloat>
 
-#include "common/packet.cuh"
+#include "common/logits.cuh"
 #include "common/reduce.cuh"
 
 struct JsdTiles {
@@ -63,15 +63,9 @@ struct LogitRow {
     T* cache;
     int vocab_size, cached_count;
 
-    __device__ Packet<T> mask_padding(const Packet<T>& values, int packet) const {
-        const int valid_count = vocab_size - packet * kLength;
-        if (valid_count >= kLength) return values;
-        return Packet<T>::generate([&](int index) { return index < valid_count ? values[index] : kMaskedScore; });
-    }
-
     __device__ Packet<T> reload(int packet) const {
         if (packet < cached_count) return Packet<T>::load(cache + packet * kLength);
-        return mask_padding(Packet<T>::load(logits + packet * kLength), packet);
+        return mask_padding(Packet<T>::load(logits + packet * kLength), packet, vocab_size);
     }
 
     // Returns the first index in `packet` that holds `value`.
@@ -81,27 +75,6 @@ struct LogitRow {
 #pragma unroll
         for (int index = kLength - 1; index >= 0; --index) first_index = values[index] == value ? index : first_index;
         return first_index;
-    }
-};
-
-// The running maximum of a row's logits, the first packet that holds it, and the sum of 2^(scale (logit - maximum)).
-struct Softmax {
-    float maximum = kMaskedScore, sum = 0.0f;
-    int best_packet = 0;
-
-    template <typename T>
-    __device__ void add(const Packet<T>& values, int packet, float scale) {
-        float new_maximum = maximum;
-#pragma unroll
-        for (int index = 0; index < kPacketLength<T>; ++index) new_maximum = fmaxf(new_maximum, values[index]);
-        if (new_maximum > maximum) best_packet = packet;
-        float packet_sum = 0.0f;
-#pragma unroll
-        for (int index = 0; index < kPacketLength<T>; ++index) {
-            packet_sum += compute_exp2((values[index] - new_maximum) * scale);
-        }
-        sum = sum * compute_exp2((maximum - new_maximum) * scale) + packet_sum;
-        maximum = new_maximum;
     }
 };
 
@@ -210,7 +183,7 @@ __device__ void compute_divergence(const JsdParams<T>& params) {
         for (int load = 0; load < 2 * JsdTiles::kLoadCount; ++load) {
             const int packet = first + load / 2 * thread_count, model = load % 2;
             if (packet >= packet_count) break;
-            const auto values = rows[model].mask_padding(packets[load / 2][model], packet);
+            const auto values = mask_padding(packets[load / 2][model], packet, params.vocab_size);
             if (packet < params.cached_count) values.store(rows[model].cache + packet * kLength);
             models[model].add(values, packet, scale);
         }

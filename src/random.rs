@@ -56,6 +56,12 @@ impl RandomKey {
         (self.generate_bits(index) >> 11) as f64 / (1u64 << 53) as f64
     }
 
+    /// Returns element `index` of a standard normal stream, by the Box-Muller transform.
+    pub fn generate_normal(self, index: u64) -> f32 {
+        let radius = (-2.0 * (1.0 - self.generate_uniform(2 * index)).ln()).sqrt();
+        (radius * (std::f64::consts::TAU * self.generate_uniform(2 * index + 1)).cos()) as f32
+    }
+
     /// Returns `count` values, uniform in [-amplitude, amplitude).
     pub fn generate_values(self, count: usize, amplitude: f32) -> Vec<f32> {
         let mut values = vec![0.0; count];

@@ -121,6 +121,8 @@ define_operations! {
     compute_router_loss: RouterLoss,
     backpropagate_router: RouterGradient,
     compute_divergence: Divergence,
+    compute_cross_entropy: CrossEntropy,
+    compute_preference_loss: PreferenceLoss,
     compute_decision_loss: DecisionLoss,
     compute_squared_norm: SquaredNorm,
     update_parameters: UpdateParameters,

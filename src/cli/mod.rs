@@ -13,6 +13,7 @@ mod predict;
 mod render;
 mod rlcd;
 mod sampling;
+mod supervised;
 mod training;
 mod verify;
 
@@ -45,6 +46,12 @@ enum Command {
     Rlcd(Box<rlcd::RlcdArguments>),
     /// Answers questions about texts with a decision model
     Predict(predict::PredictArguments),
+    /// Trains a new or an existing model to predict the next token of plain text
+    Pretrain(Box<supervised::PretrainArguments>),
+    /// Fine-tunes a model on chats or completions
+    Sft(Box<supervised::SftArguments>),
+    /// Trains a model to prefer each chosen completion to the rejected one
+    Dpo(Box<supervised::DpoArguments>),
     /// Runs a short distillation of two real models, with no argument needed
     Demo(demo::DemoArguments),
     /// Completes prompts
@@ -67,6 +74,9 @@ impl Command {
             Self::Opd(arguments) => arguments.run(),
             Self::Rlcd(arguments) => arguments.run(),
             Self::Predict(arguments) => arguments.run(),
+            Self::Pretrain(arguments) => arguments.run(),
+            Self::Sft(arguments) => arguments.run(),
+            Self::Dpo(arguments) => arguments.run(),
             Self::Demo(arguments) => arguments.run(),
             Self::Generate(arguments) => arguments.run(),
             Self::Render(arguments) => arguments.run(),

@@ -10,14 +10,19 @@ use super::arguments::{
     ComputeArguments, DataArguments, ModelArguments, RowOutputArguments, TemplateArguments, parse_fraction,
 };
 use super::decisions::DecisionArguments;
+use super::supervised::SequenceArguments;
 use crate::console::print_warning;
 use crate::data::decisions::sequence::Sequence;
 use crate::data::examples::{ExampleSettings, load_examples};
 use crate::data::pipeline::TextPipeline;
+use crate::data::token_file::Token;
 use crate::data::tokenizer::Tokenizer;
+use crate::formats::json;
 use crate::formats::output::RowWriter;
-use crate::formats::source::{ModelSource, RequiredFiles};
+use crate::formats::source::{CONFIG_NAME, ModelSource, RequiredFiles};
 use crate::jobs::rlcd::inputs::{Inputs, Usage};
+use crate::jobs::supervised::dataset::Dataset;
+use crate::jobs::supervised::settings::JobKind;
 
 const GREEN: &str = "\x1b[32m";
 const DIM: &str = "\x1b[2m";
@@ -35,6 +40,22 @@ enum Job {
     Opd(OpdArguments),
     /// The sequence, the option markers and the target of each labelled question of each record
     Rlcd(RlcdArguments),
+    /// Each window of the token stream
+    Pretrain(SupervisedArguments),
+    /// The sequence and the loss mask of each row
+    Sft(SupervisedArguments),
+    /// The chosen and the rejected sequence of each row, with their loss masks
+    Dpo(SupervisedArguments),
+}
+
+#[derive(Args)]
+struct SupervisedArguments {
+    #[command(flatten)]
+    sequences: SequenceArguments,
+    #[command(flatten)]
+    output: RowOutputArguments,
+    #[command(flatten)]
+    compute: ComputeArguments,
 }
 
 #[derive(Args)]
@@ -81,6 +102,9 @@ impl RenderArguments {
         match self.job {
             Job::Opd(arguments) => arguments.run(),
             Job::Rlcd(arguments) => arguments.run(),
+            Job::Pretrain(arguments) => arguments.run(JobKind::Pretrain),
+            Job::Sft(arguments) => arguments.run(JobKind::Sft),
+            Job::Dpo(arguments) => arguments.run(JobKind::Dpo),
         }
     }
 }
@@ -151,6 +175,65 @@ impl RlcdArguments {
             }
         }
         writer.finish()
+    }
+}
+
+impl SupervisedArguments {
+    fn run(self, job: JobKind) -> Result<()> {
+        self.compute.initialize_threads()?;
+        let (sequences, RowOutputArguments { out, overwrite }) = (self.sequences, self.output);
+        let settings = sequences.create_settings(job)?;
+        let source = ModelSource::resolve(&sequences.get_model_path(job)?, RequiredFiles::Tokenizer)?;
+        let pipeline =
+            TextPipeline::open(&source, None, &sequences.template.create_settings(&sequences.model_options))?;
+        let mut config = json::read_optional_object(&source.path().join(CONFIG_NAME))?;
+        config.extend(sequences.model_options.collect_overrides());
+        let mut writer =
+            RowWriter::create(out.as_deref(), overwrite, &[&settings.data[..], &pipeline.input_paths].concat())?;
+        let Dataset { tokens, training, .. } = Dataset::load(&settings, &pipeline, &config)?;
+        let is_terminal = out.is_none() && std::io::stdout().is_terminal();
+        for index in 0..training.get_record_count() {
+            let sequences = training.get_example(&tokens, index).list_sequences();
+            let sequences: Vec<_> = sequences.map(RenderedSequence::new).collect();
+            match &sequences[..] {
+                [sequence] if is_terminal => sequence.print(&pipeline.tokenizer, &format!("sequence {}", index + 1))?,
+                [chosen, rejected] if is_terminal => {
+                    chosen.print(&pipeline.tokenizer, &format!("pair {}, chosen", index + 1))?;
+                    rejected.print(&pipeline.tokenizer, &format!("pair {}, rejected", index + 1))?;
+                }
+                [chosen, rejected] => writer.write_row(&json!({"chosen": chosen, "rejected": rejected}))?,
+                sequences => writer.write_row(&sequences[0])?,
+            }
+        }
+        writer.finish()
+    }
+}
+
+#[derive(serde::Serialize)]
+struct RenderedSequence {
+    input_ids: Vec<u32>,
+    loss_mask: Vec<u8>,
+}
+
+impl RenderedSequence {
+    fn new(tokens: &[Token]) -> Self {
+        let columns =
+            tokens.iter().enumerate().map(|(index, token)| (token.id(), u8::from(index > 0 && token.is_target())));
+        let (input_ids, loss_mask) = columns.unzip();
+        Self { input_ids, loss_mask }
+    }
+
+    fn print(&self, tokenizer: &Tokenizer, name: &str) -> Result<()> {
+        let count_targets = |mask: &[u8]| mask.iter().copied().map(usize::from).sum::<usize>();
+        let mut remaining = &self.input_ids[..];
+        let parts = self.loss_mask.chunk_by(|previous, next| previous <= next).map(|mask| {
+            let ids;
+            (ids, remaining) = remaining.split_at(mask.len());
+            ids.split_at(mask.len() - count_targets(mask))
+        });
+        let heading =
+            format!("{name}: {} tokens, {} loss tokens", self.input_ids.len(), count_targets(&self.loss_mask));
+        print_sequence(tokenizer, &heading, parts)
     }
 }
 

@@ -15,11 +15,11 @@ use crate::jobs::rlcd::metrics::BestMetric;
 use crate::jobs::rlcd::settings::{ObjectiveName, RlcdSettings};
 use crate::jobs::rlcd::{run_evaluation, run_training};
 use crate::train::push::parse_repository;
-use crate::train::schedule::{OneCycle, Schedule};
+use crate::train::schedule::Schedule;
 
 /// Also what `--scheduler onecycle` means for this job.
-const ONE_CYCLE: OneCycle =
-    OneCycle { pct_start: 0.1, div_factor: 10.0, final_div_factor: 100.0, cycle_momentum: true };
+const ONE_CYCLE: Schedule =
+    Schedule::OneCycle { pct_start: 0.1, div_factor: 10.0, final_div_factor: 100.0, cycle_momentum: true };
 
 #[derive(Args, Debug)]
 #[command(
@@ -27,7 +27,7 @@ const ONE_CYCLE: OneCycle =
     mut_arg("lr", |flag| flag.default_value("1e-5")),
     mut_arg("seed", |flag| flag.default_value("0")),
     mut_arg("scheduler", |flag| flag.default_value("onecycle").value_parser(parse_schedule).help(
-        "onecycle[:pct_start=0.1,div_factor=10,final_div_factor=100,cycle_momentum=true], cosine[:min_ratio=0.1] or constant"
+        "onecycle[:pct_start=0.1,div_factor=10,final_div_factor=100,cycle_momentum=true], or another schedule of docs/runs.md"
     )),
     mut_arg("out", |flag| flag.alias("save")),
     mut_arg("push", |flag| flag.help("Uploads the best model to this hub repository, which is created as a private one")),
@@ -86,7 +86,7 @@ pub struct RlcdArguments {
 }
 
 fn parse_schedule(text: &str) -> Result<Schedule> {
-    Schedule::parse_with_defaults(text, ONE_CYCLE)
+    Schedule::parse_with_defaults(text, &[ONE_CYCLE])
 }
 
 fn parse_dropout(text: &str) -> Result<f64, String> {

@@ -50,8 +50,8 @@ pub struct TrainingArguments {
     /// Applies to every tensor
     #[arg(long, value_name = "RATE", default_value_t = 0.01, value_parser = parse_non_negative)]
     pub weight_decay: f64,
-    /// cosine[:min_ratio=0.1], constant, or onecycle[:pct_start=0.3,div_factor=25,final_div_factor=1e4,...]
     #[arg(long, value_name = "NAME[:key=value,...]", default_value = "cosine", value_parser = Schedule::parse)]
+    #[arg(help = Schedule::join_names())]
     pub scheduler: Schedule,
     /// Steps of linear warm-up
     #[arg(long, value_name = "N", default_value_t = 0)]
@@ -108,11 +108,11 @@ impl TrainingArguments {
             OptimizerKind::Sgd { .. } if self.betas.is_some() => print_notice("sgd ignores --betas"),
             _ => {}
         }
-        if let Schedule::OneCycle(cycle) = self.scheduler {
+        if let Schedule::OneCycle { cycle_momentum, .. } = self.scheduler {
             if self.warmup_steps > 0 {
                 print_notice("onecycle ignores --warmup-steps; its option pct_start sets the warm-up");
             }
-            if cycle.cycle_momentum && (self.betas.is_some() || self.momentum.is_some()) {
+            if cycle_momentum && (self.betas.is_some() || self.momentum.is_some()) {
                 print_notice(
                     "onecycle replaces the first beta and the momentum; onecycle:cycle_momentum=false keeps them",
                 );

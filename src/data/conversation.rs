@@ -77,11 +77,11 @@ impl Conversation {
     }
 }
 
-fn create_message(role: &str, content: &str) -> JsonObject {
+pub(super) fn create_message(role: &str, content: &str) -> JsonObject {
     JsonObject::from_iter([("role".to_owned(), role.into()), ("content".to_owned(), content.into())])
 }
 
-fn is_empty(value: &Value) -> bool {
+pub(super) fn is_empty(value: &Value) -> bool {
     value.is_null() || value.as_str().is_some_and(str::is_empty) || value.as_array().is_some_and(Vec::is_empty)
 }
 
@@ -90,6 +90,7 @@ fn parse_message(item: &Value) -> Result<JsonObject> {
         bail!("the message is {}; expected an object with role and content", abbreviate_value(item));
     };
     message.retain(|_, value| !value.is_null());
+    rename_sharegpt_keys(&mut message);
     // A template silently skips a role that it does not know.
     let role = message.get("role").context("the message has no role; expected the keys role and content")?;
     let is_known = ROLES.iter().any(|known| role == known);
@@ -112,6 +113,20 @@ fn parse_message(item: &Value) -> Result<JsonObject> {
         None => drop(message.shift_remove("tool_calls")),
     }
     Ok(message)
+}
+
+fn rename_sharegpt_keys(message: &mut JsonObject) {
+    if !message.contains_key("role")
+        && let Some(speaker) = message.shift_remove("from")
+    {
+        let role = match speaker.as_str() {
+            Some("human") => "user".into(),
+            Some("gpt") => "assistant".into(),
+            _ => speaker,
+        };
+        let content = message.shift_remove("value").map(|text| ("content".to_owned(), text));
+        message.extend([("role".to_owned(), role)].into_iter().chain(content));
+    }
 }
 
 /// Parses a list, or a string that holds one as JSON. An empty one counts as absent.

@@ -3,19 +3,17 @@
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, bail, ensure};
-use rayon::prelude::*;
+use anyhow::{Result, bail, ensure};
 use serde_json::Value;
 
 use super::accuracy::read_reference;
 use super::conversation::{Conversation, find_prompt};
 use super::pipeline::TextPipeline;
-use super::records::{Location, Record, visit_records};
+use super::records::{Record, join_paths, visit_records};
+use super::row_encoding::{RowCounter, count_common_items, encode_records};
 use super::template::ChatTemplate;
 use crate::formats::json::JsonObject;
 
-/// Rows tokenized in parallel at a time. Only these are in memory as JSON.
-const CHUNK_ROW_COUNT: usize = 1024;
 /// How far before the prompt's end the full conversation may diverge from it, in tokens.
 const MAX_SPLIT_DISTANCE: usize = 16;
 /// From this many rows, identical completions are taken for a placeholder.
@@ -93,22 +91,16 @@ struct RowReport {
     completion_hash: Option<u64>,
 }
 
-/// How many rows have some property, and the first of them.
-#[derive(Default)]
-struct RowCounter {
-    count: usize,
-    first: Option<Location>,
-}
-
 /// Reads, validates and tokenizes every row of `paths`. The error of the first invalid row names its line.
 pub fn load_examples(paths: &[PathBuf], pipeline: &TextPipeline, settings: &ExampleSettings) -> Result<ExampleSet> {
     let mut examples = Vec::new();
     let mut counters: [RowCounter; 4] = Default::default();
     let (mut first_hash, mut are_completions_equal) = (None, true);
-    let mut encode_chunk = |chunk: &mut Vec<Record>| -> Result<()> {
-        let results: Vec<_> = chunk.par_iter().map(|record| encode_row(&record.fields, pipeline, settings)).collect();
-        for (Record { location, fields }, result) in chunk.drain(..).zip(results) {
-            let (mut example, report) = result.with_context(|| location.to_string())?;
+    let encode = |fields: &JsonObject| encode_row(fields, pipeline, settings);
+    encode_records(
+        |visit| visit_records(paths, visit),
+        encode,
+        |Record { location, fields }, (mut example, report)| {
             example.fields = settings.keeps_fields.then(|| Box::new(fields));
             examples.push(example);
             are_completions_equal &= *first_hash.get_or_insert(report.completion_hash) == report.completion_hash;
@@ -118,23 +110,12 @@ pub fn load_examples(paths: &[PathBuf], pipeline: &TextPipeline, settings: &Exam
                 report.differs_for_teacher,
                 report.has_own_system_turn,
             ];
-            for (counter, _) in counters.iter_mut().zip(flags).filter(|(_, flag)| *flag) {
-                counter.count += 1;
-                counter.first.get_or_insert_with(|| location.clone());
-            }
-        }
-        Ok(())
-    };
-    let mut chunk = Vec::new();
-    let read_result = visit_records(paths, |record| {
-        chunk.push(record);
-        if chunk.len() == CHUNK_ROW_COUNT { encode_chunk(&mut chunk) } else { Ok(()) }
-    });
-    // The rows before a syntax error come first, so that errors are reported in file order.
-    encode_chunk(&mut chunk)?;
-    read_result?;
+            counters.iter_mut().zip(flags).for_each(|(counter, flag)| counter.add_row(flag, &location));
+            Ok(())
+        },
+    )?;
 
-    let names = paths.iter().map(|path| path.display().to_string()).collect::<Vec<_>>().join(", ");
+    let names = join_paths(paths);
     let row_count = examples.len();
     ensure!(row_count > 0, "{names} has no rows");
     if settings.needs_completion && are_completions_equal && row_count >= PLACEHOLDER_ROW_COUNT {
@@ -148,9 +129,8 @@ pub fn load_examples(paths: &[PathBuf], pipeline: &TextPipeline, settings: &Exam
         "prompts are rendered differently by the teacher's own template (--chat-template teacher uses it)".to_owned(),
         "rows keep their own system turn instead of --system".to_owned(),
     ];
-    let notices = counters.into_iter().zip(descriptions).filter_map(|(RowCounter { count, first }, description)| {
-        Some(format!("{count} of {row_count} {description}; the first is {}", first?))
-    });
+    let notices = counters.into_iter().zip(descriptions);
+    let notices = notices.filter_map(|(counter, description)| counter.describe(row_count, &description));
     Ok(ExampleSet { examples, notices: notices.collect() })
 }
 
@@ -231,11 +211,7 @@ fn encode_value(
     }
     let ids = example.prompt.iter().chain(&example.completion).chain(example.completion_prompt.iter().flatten());
     if let (Some(&id), Some(vocab_size)) = (ids.max(), settings.vocab_size) {
-        let token = pipeline.tokenizer.vocabulary.get_token(id).unwrap_or_default();
-        ensure!(
-            (id as usize) < vocab_size,
-            "token {token:?} has id {id}, but vocab_size is {vocab_size}; use the model's own tokenizer"
-        );
+        pipeline.tokenizer.vocabulary.check_id(id, vocab_size)?;
     }
     Ok((example, report))
 }
@@ -248,7 +224,7 @@ fn compute_hash(value: &impl Hash) -> u64 {
 
 /// Returns the length of the common prefix, which is where the completion starts.
 fn find_split(prompt_ids: &[u32], full_ids: &[u32]) -> Result<usize> {
-    let split = prompt_ids.iter().zip(full_ids).take_while(|(first, second)| first == second).count();
+    let split = count_common_items(prompt_ids, full_ids);
     let distance = prompt_ids.len() - split;
     ensure!(
         split > 0 && distance <= MAX_SPLIT_DISTANCE,

@@ -13,7 +13,7 @@ use super::tokenizer::Tokenizer;
 use crate::formats::json::{self, JsonObject};
 use crate::formats::source::{
     AUXILIARY_FILE_NAMES, GENERATION_CONFIG_NAME, ModelSource, RequiredFiles, TEMPLATE_NAME, TOKENIZER_CONFIG_NAME,
-    TOKENIZER_NAME,
+    TOKENIZER_NAME, list_auxiliary_files,
 };
 
 /// The contents of the tokenizer, template and generation files by name. They are held in memory, so that saving
@@ -106,6 +106,13 @@ impl TextPipeline {
         let replaced_template = source.filter(|_| settings.chat_template.is_some()).map(|(text, _)| text);
         let files = collect_files(&tokenizer, replaced_template, &generation_path, &stop_tokens)?;
         Ok(Self { tokenizer, template, teacher_template, stop_tokens, files, input_paths, notices })
+    }
+
+    /// Returns the files that `--tokenizer` and `--chat-template` select, by flag.
+    pub fn list_input_files(&self, settings: &TextSettings) -> [(&'static str, Vec<PathBuf>); 2] {
+        let template = settings.chat_template.iter().filter(|argument| *argument != "teacher");
+        let directory = settings.tokenizer.as_ref().map(|_| self.tokenizer.directory.as_path());
+        [("--tokenizer", list_auxiliary_files(directory)), ("--chat-template", template.map(PathBuf::from).collect())]
     }
 }
 

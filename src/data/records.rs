@@ -15,10 +15,10 @@ use super::parquet::visit_parquet;
 use crate::formats::atomic::list_directory;
 use crate::formats::json::{BYTE_ORDER_MARK, JsonObject, abbreviate_value};
 
-const SHARD_EXTENSIONS: [&str; 4] = ["jsonl", "ndjson", "json", "parquet"];
+pub(super) const SHARD_EXTENSIONS: [&str; 4] = ["jsonl", "ndjson", "json", "parquet"];
 /// Files that the `datasets` library writes beside shards.
 const METADATA_NAMES: [&str; 3] = ["dataset_info.json", "dataset_infos.json", "state.json"];
-const PARQUET_MAGIC: &[u8] = b"PAR1";
+pub(super) const PARQUET_MAGIC: &[u8] = b"PAR1";
 
 pub struct Record {
     pub location: Location,
@@ -50,6 +50,19 @@ impl fmt::Display for Location {
 
 /// Expands each directory among `paths` into its shards, sorted by name.
 pub fn list_data_files(paths: &[PathBuf]) -> Result<Vec<PathBuf>> {
+    list_shards(paths, &SHARD_EXTENSIONS)
+}
+
+pub(super) fn has_extension(path: &Path, extensions: &[&str]) -> bool {
+    extensions.iter().any(|known| path.extension().unwrap_or_default().eq_ignore_ascii_case(known))
+}
+
+/// Formats `paths` for a message.
+pub fn join_paths(paths: &[PathBuf]) -> String {
+    paths.iter().map(|path| path.display().to_string()).collect::<Vec<_>>().join(", ")
+}
+
+pub(super) fn list_shards(paths: &[PathBuf], extensions: &[&str]) -> Result<Vec<PathBuf>> {
     let mut files = Vec::new();
     for path in paths {
         if !path.is_dir() {
@@ -60,8 +73,7 @@ pub fn list_data_files(paths: &[PathBuf]) -> Result<Vec<PathBuf>> {
         let mut shards = list_directory(path)?;
         shards.retain(|shard| {
             let name = shard.file_name().unwrap_or_default().to_string_lossy();
-            let extension = shard.extension().unwrap_or_default();
-            let is_data = SHARD_EXTENSIONS.iter().any(|known| extension.eq_ignore_ascii_case(known));
+            let is_data = has_extension(shard, extensions);
             is_data && !name.starts_with('.') && !METADATA_NAMES.contains(&&*name) && !shard.is_dir()
         });
         ensure!(!shards.is_empty(), "the directory {} has no .jsonl, .json or .parquet file", path.display());

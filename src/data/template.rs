@@ -12,6 +12,10 @@ use crate::formats::json::JsonObject;
 
 /// Has no extension, so that minijinja selects no escaping.
 const TEMPLATE_NAME: &str = "template";
+/// The same template, with `SPAN_MARKERS` around each `{% generation %}` block.
+const MARKED_TEMPLATE_NAME: &str = "marked";
+/// Noncharacters, which Unicode reserves for such internal use.
+pub(super) const SPAN_MARKERS: [char; 2] = ['\u{fdd0}', '\u{fdd1}'];
 
 pub struct ChatTemplate {
     environment: Environment<'static>,
@@ -36,8 +40,16 @@ impl ChatTemplate {
             environment.add_global(name.clone(), Value::from(Serde(value)));
         }
         // Jinja normalizes the line endings of a template's source.
-        let source = rewrite_generation_tags(&text.replace("\r\n", "\n").replace('\r', "\n"));
-        environment.add_template_owned(TEMPLATE_NAME, source).map_err(|error| describe_error(path, &error))?;
+        let normalized = text.replace("\r\n", "\n").replace('\r', "\n");
+        let source = rewrite_generation_tags(&normalized, ["with", "endwith"]);
+        let marked_source =
+            (source != normalized).then(|| rewrite_generation_tags(&normalized, ["filter mark_span", "endfilter"]));
+        environment.add_filter("mark_span", |text: &str| format!("{}{text}{}", SPAN_MARKERS[0], SPAN_MARKERS[1]));
+        for (name, source) in
+            [(TEMPLATE_NAME, source)].into_iter().chain(marked_source.map(|text| (MARKED_TEMPLATE_NAME, text)))
+        {
+            environment.add_template_owned(name, source).map_err(|error| describe_error(path, &error))?;
+        }
         Ok(Self { environment, path: path.to_owned(), mentions_messages: text.contains("messages") })
     }
 
@@ -57,11 +69,31 @@ impl ChatTemplate {
         tools: Option<&serde_json::Value>,
         add_generation_prompt: bool,
     ) -> Result<String> {
+        self.render_named(TEMPLATE_NAME, messages, tools, add_generation_prompt)
+    }
+
+    /// Renders with `SPAN_MARKERS`. Returns `None` if the template has no `{% generation %}` block.
+    pub(super) fn render_marked(
+        &self,
+        messages: &[JsonObject],
+        tools: Option<&serde_json::Value>,
+    ) -> Result<Option<String>> {
+        let has_blocks = self.environment.get_template(MARKED_TEMPLATE_NAME).is_ok();
+        has_blocks.then(|| self.render_named(MARKED_TEMPLATE_NAME, messages, tools, false)).transpose()
+    }
+
+    fn render_named(
+        &self,
+        name: &str,
+        messages: &[JsonObject],
+        tools: Option<&serde_json::Value>,
+        add_generation_prompt: bool,
+    ) -> Result<String> {
         let context =
             [("messages", Value::from(Serde(messages))), ("add_generation_prompt", add_generation_prompt.into())];
         let tools = tools.map(|tools| ("tools", Value::from(Serde(tools))));
         let context = Value::from(context.into_iter().chain(tools).collect::<std::collections::BTreeMap<_, _>>());
-        let result = self.environment.get_template(TEMPLATE_NAME).and_then(|template| template.render(context));
+        let result = self.environment.get_template(name).and_then(|template| template.render(context));
         result.map_err(|error| describe_error(&self.path, &error))
     }
 }
@@ -70,13 +102,14 @@ fn describe_error(path: &Path, error: &Error) -> anyhow::Error {
     anyhow!("the chat template of {} failed: {error}; --chat-template FILE replaces it", path.display())
 }
 
-/// Turns `{% generation %}` blocks, an extension of transformers that only marks spans, into plain scopes.
-fn rewrite_generation_tags(source: &str) -> String {
+/// Turns `{% generation %}` blocks, an extension of transformers that only marks spans, into other blocks.
+fn rewrite_generation_tags(source: &str, [start, end]: [&str; 2]) -> String {
     let pieces = source.split_inclusive("%}").map(|piece| {
         let tag_start = piece.rfind("{%").unwrap_or(piece.len());
         let (text, tag) = piece.split_at(tag_start);
         match tag.trim_matches(|character: char| "{}%-+".contains(character) || character.is_whitespace()) {
-            "generation" | "endgeneration" => format!("{text}{}", tag.replace("generation", "with")),
+            name @ "generation" => format!("{text}{}", tag.replace(name, start)),
+            name @ "endgeneration" => format!("{text}{}", tag.replace(name, end)),
             _ => piece.to_owned(),
         }
     });

@@ -21,11 +21,12 @@ impl Tokenizer {
     pub fn open(directory: &Path) -> Result<Self> {
         let path = directory.join(TOKENIZER_NAME);
         ensure!(path.exists(), "{} has no {TOKENIZER_NAME}; pass --tokenizer DIRECTORY", directory.display());
-        let inner = tokenizers::from_str(&json::read_text(&path)?);
+        let inner = tokenizers::from_str(&move_metaspace_first(json::read_text(&path)?));
         let inner = inner.map_err(|error| anyhow!("{} is not a supported BPE tokenizer: {error}", path.display()))?;
         let mut tokens: Vec<_> = inner.get_vocab(true).map(|(token, id)| (id, token)).collect();
         tokens.sort_unstable();
-        let config = json::read_optional_object(&directory.join(TOKENIZER_CONFIG_NAME))?;
+        let mut config = json::read_optional_object(&directory.join(TOKENIZER_CONFIG_NAME))?;
+        add_khaosz_defaults(&mut config, &inner);
         Ok(Self { directory: directory.to_owned(), vocabulary: Vocabulary { tokens }, inner, config })
     }
 
@@ -45,6 +46,18 @@ impl Tokenizer {
         let result = self.inner.encode_into(text, &options.without_padding().without_truncation(), &mut tokens);
         result.map_err(|error| anyhow!("cannot tokenize the text: {error}"))?;
         Ok(tokens.into_iter().map(u32::from).collect())
+    }
+
+    /// Returns the length of the tokens' spellings. It grows with the text, however that is split into tokens.
+    pub fn measure_spelling(&self, ids: &[u32]) -> usize {
+        ids.iter().filter_map(|&id| self.vocabulary.get_token(id)).map(|token| token.chars().count()).sum()
+    }
+
+    /// Returns the offset and the text of the last special token in `text`.
+    pub fn find_last_special_token(&self, text: &str) -> Result<Option<(usize, &str)>> {
+        let is_special = |&id: &u32| self.decode(&[id]).is_ok_and(|text| text.is_empty());
+        let ids = self.encode_rendered(text)?.into_iter().rev().filter(is_special);
+        Ok(ids.filter_map(|id| self.vocabulary.get_token(id)).find_map(|token| Some((text.rfind(token)?, token))))
     }
 
     /// Decodes without special tokens. Invalid UTF-8 becomes U+FFFD.
@@ -100,6 +113,39 @@ impl Tokenizer {
     }
 }
 
+/// The library reads a `Metaspace` only at the start of the pre-tokenizers, and KHAOSZ has it after `Punctuation`.
+/// If it prepends nothing, both only cut the text at characters of their own, so their order does not matter.
+fn move_metaspace_first(text: String) -> String {
+    let is_candidate = text.contains("\"Punctuation\"") && text.contains("\"Metaspace\"");
+    let Some(mut file) = is_candidate.then(|| serde_json::from_str::<Value>(&text).ok()).flatten() else { return text };
+    if let Some(Value::Array(steps)) = file.pointer_mut("/pre_tokenizer/pretokenizers")
+        && let [first, second, ..] = &mut steps[..]
+        && (first["type"] == "Punctuation" && first["behavior"] == "Isolated")
+        && (second["type"] == "Metaspace" && second["prepend_scheme"] == "never")
+    {
+        std::mem::swap(first, second);
+    }
+    file.to_string()
+}
+
+/// KHAOSZ nests its special tokens in the config, or has no config, and its chats are ChatML.
+fn add_khaosz_defaults(config: &mut JsonObject, tokenizer: &tokenizers::Tokenizer) {
+    const SPECIAL_TOKENS: [(&str, &str); 3] = [("bos_token", "<bos>"), ("eos_token", "<eos>"), ("pad_token", "<pad>")];
+    const CHATML_TEMPLATE: &str = "{% for message in messages %}\
+        {{ '<|im_start|>' + message.role + '\\n' + message.content + '<|im_end|>\\n' }}{% endfor %}\
+        {% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}";
+    let mut defaults = config.get("special_tokens").and_then(Value::as_object).cloned().unwrap_or_default();
+    let mut tokens = SPECIAL_TOKENS.iter().map(|(_, token)| *token).chain(["<|im_start|>", "<|im_end|>"]);
+    if !config.contains_key("eos_token") && tokens.all(|token| tokenizer.token_to_id(token).is_some()) {
+        for (key, value) in SPECIAL_TOKENS.into_iter().chain([("chat_template", CHATML_TEMPLATE)]) {
+            defaults.entry(key).or_insert(value.into());
+        }
+    }
+    for (key, value) in defaults {
+        config.entry(key).or_insert(value);
+    }
+}
+
 /// The ids that have a token.
 pub struct Vocabulary {
     /// By ascending id.
@@ -107,6 +153,21 @@ pub struct Vocabulary {
 }
 
 impl Vocabulary {
+    /// Returns the number of embedding rows that the ids need.
+    pub fn get_size(&self) -> usize {
+        self.tokens.last().map_or(0, |(id, _)| *id as usize + 1)
+    }
+
+    /// Rejects an id for which a model has no embedding.
+    pub fn check_id(&self, id: u32, vocab_size: usize) -> Result<()> {
+        ensure!(
+            (id as usize) < vocab_size,
+            "token {:?} has id {id}, but vocab_size is {vocab_size}; use the model's own tokenizer",
+            self.get_token(id).unwrap_or_default()
+        );
+        Ok(())
+    }
+
     pub fn get_token(&self, id: u32) -> Option<&str> {
         let index = self.tokens.binary_search_by_key(&id, |(id, _)| *id).ok()?;
         Some(&self.tokens[index].1)

@@ -4,8 +4,10 @@ pub mod atomic;
 pub mod dtype;
 #[cfg(feature = "hub")]
 mod hub;
+pub mod integers;
 pub mod json;
 pub mod output;
+pub mod pickle;
 pub mod pth;
 pub mod safetensors;
 pub mod source;

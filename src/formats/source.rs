@@ -14,6 +14,12 @@ pub const TEMPLATE_NAME: &str = "chat_template.jinja";
 pub const AUXILIARY_FILE_NAMES: [&str; 5] =
     [TOKENIZER_NAME, TOKENIZER_CONFIG_NAME, "special_tokens_map.json", TEMPLATE_NAME, GENERATION_CONFIG_NAME];
 
+/// Returns those of `AUXILIARY_FILE_NAMES` that `directory` has.
+pub fn list_auxiliary_files(directory: Option<&Path>) -> Vec<PathBuf> {
+    let paths = directory.into_iter().flat_map(|directory| AUXILIARY_FILE_NAMES.map(|name| directory.join(name)));
+    paths.filter(|path| path.exists()).collect()
+}
+
 pub const LAYA_CONFIG_NAME: &str = "rl_agent_config.json";
 pub const ENCODER_CONFIG_NAME: &str = "encoder/config.json";
 pub const TOKENIZER_DIRECTORY_NAME: &str = "tokenizer";

@@ -5,6 +5,12 @@ use crate::random::{Purpose, RandomKey};
 /// With fewer rows, none is held out by default.
 const MIN_ROW_COUNT: usize = 200;
 
+/// Returns `fraction` of `count`, rounded up.
+pub fn apply_fraction(fraction: f64, count: usize) -> usize {
+    // The factor keeps a product such as 0.07 x 100, which rounds to just above 7, from becoming 8.
+    (fraction * count as f64 * (1.0 - 1e-12)).ceil() as usize
+}
+
 /// A job's split if `--eval-fraction` is absent.
 #[derive(Clone, Copy)]
 pub struct DefaultSplit {
@@ -14,12 +20,10 @@ pub struct DefaultSplit {
 
 impl DefaultSplit {
     fn count_rows(self, row_count: usize, fraction: Option<f64>) -> usize {
-        // The factor keeps a product such as 0.07 x 100, which rounds to just above 7, from becoming 8.
-        let apply_fraction = |fraction: f64| (fraction * row_count as f64 * (1.0 - 1e-12)).ceil() as usize;
         match fraction {
-            Some(fraction) => apply_fraction(fraction),
+            Some(fraction) => apply_fraction(fraction, row_count),
             None if row_count < MIN_ROW_COUNT => 0,
-            None => apply_fraction(self.fraction).min(self.max_row_count),
+            None => apply_fraction(self.fraction, row_count).min(self.max_row_count),
         }
     }
 

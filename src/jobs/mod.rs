@@ -5,3 +5,4 @@ mod held_out;
 pub mod opd;
 pub mod rlcd;
 pub mod sampling;
+pub mod supervised;

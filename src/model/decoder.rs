@@ -5,6 +5,7 @@ use anyhow::Result;
 use super::attention::{self, AttentionActivations, AttentionSettings};
 use super::batch::PackedBatch;
 use super::config::DecoderConfig;
+use super::head::OutputHead;
 use super::layout::{Parameter, ParameterLayout};
 use super::mlp::{self, MlpActivations};
 use super::offload::OffloadedLayers;
@@ -91,6 +92,10 @@ impl Decoder {
         Ok(self.get_norm(&self.weights.final_norm).forward(device, residual)?.1)
     }
 
+    pub fn get_head(&self) -> OutputHead<'_> {
+        OutputHead { weight: &self.weights.head, gradient: None }
+    }
+
     /// Calls `visit_qkv` with each layer's index and its queries, keys and values after RoPE.
     pub fn prefill(
         &self,
@@ -175,6 +180,10 @@ impl TrainableDecoder {
         let gradients = layout.create_views(config, &parameters.gradient);
         let decoder = Decoder::new(device, config, max_length, layout, parameters.operands.clone())?;
         Ok(Self { decoder, parameters, gradients })
+    }
+
+    pub fn get_head(&self) -> OutputHead<'_> {
+        OutputHead { gradient: Some(&self.gradients.head), ..self.decoder.get_head() }
     }
 
     /// Returns each token's hidden state after the final norm. A model with experts writes its router loss times

@@ -10,6 +10,8 @@ use anyhow::{Context, Result, bail, ensure};
 use super::config::DecoderConfig;
 use super::config_file::{apply_overrides, check_no_dropout, parse_config};
 use super::inferred_config::infer_config;
+use super::initialization::Initializer;
+use super::khaosz::{KhaoszFormat, RowOrder, reorder_rows};
 use super::layout::{EMBEDDING_NAME, HEAD_NAME, Parameter, ParameterLayout};
 use crate::data::pipeline::AuxiliaryFiles;
 use crate::formats::dtype::StorageDType;
@@ -29,10 +31,16 @@ pub struct StoredModel {
     pub notices: Vec<String>,
     /// `config.json` with the overrides applied, unknown keys included.
     pub config_json: JsonObject,
-    weight_path: PathBuf,
-    tensors: TensorMap,
+    /// Present if the files are KHAOSZ's. `config_json` is then that of the equal Llama model.
+    khaosz: Option<KhaoszFormat>,
+    weights: Weights,
     /// The tensors as the file names and fuses them, by ascending offset.
     stored_spans: Vec<TensorSpan>,
+}
+
+enum Weights {
+    File { path: PathBuf, tensors: TensorMap },
+    New(Initializer),
 }
 
 /// A tensor of a file, and the elements of the flat parameter buffer that it holds.
@@ -56,9 +64,14 @@ impl StoredModel {
     pub fn open(source: &ModelSource, overrides: &JsonObject) -> Result<Self> {
         let mut notices = Vec::new();
         let describe = || source.path().display().to_string();
-        let parse = |mut config_json: JsonObject, notices: &mut Vec<String>, path: &Path| -> Result<_> {
+        let mut khaosz = None;
+        let mut parse = |mut config_json: JsonObject, notices: &mut Vec<String>, path: &Path| -> Result<_> {
+            let describe = || path.display().to_string();
             notices.extend(apply_overrides(&mut config_json, overrides));
-            Ok((parse_config(&config_json).with_context(|| path.display().to_string())?, config_json))
+            khaosz = KhaoszFormat::detect(&config_json);
+            let config_json = khaosz.as_ref().map_or(Ok(config_json), KhaoszFormat::create_llama_config);
+            let config_json = config_json.with_context(describe)?;
+            Ok((parse_config(&config_json).with_context(describe)?, config_json))
         };
         let ((config, config_json), weight_path, tensors) = match source {
             ModelSource::Directory(directory) => {
@@ -75,10 +88,29 @@ impl StoredModel {
             }
         };
         let layout = ParameterLayout::new(&config);
+        let mut stored_layout = layout.clone();
+        if let Some(khaosz) = &khaosz {
+            stored_layout.parameters.iter_mut().for_each(|tensor| tensor.name = khaosz.convert_name(&tensor.name));
+        }
         let stored_spans =
-            match_tensors(&config, &layout, &tensors).with_context(|| weight_path.display().to_string())?;
+            match_tensors(&config, &stored_layout, &tensors).with_context(|| weight_path.display().to_string())?;
         let notices = notices.iter().map(|notice| format!("{}: {notice}", describe())).collect();
-        Ok(Self { source: source.clone(), config, layout, notices, config_json, weight_path, tensors, stored_spans })
+        let weights = Weights::File { path: weight_path, tensors };
+        Ok(Self { source: source.clone(), config, layout, notices, config_json, khaosz, weights, stored_spans })
+    }
+
+    /// Returns a model with random weights. `source` has its tokenizer.
+    pub fn initialize(
+        source: ModelSource,
+        mut config_json: JsonObject,
+        overrides: &JsonObject,
+        seed: u64,
+    ) -> Result<Self> {
+        let notices = apply_overrides(&mut config_json, overrides);
+        let config = parse_config(&config_json).context("the new model's config")?;
+        let (layout, weights) = (ParameterLayout::new(&config), Weights::New(Initializer::new(&config_json, seed)?));
+        let stored_spans = layout.parameters.iter().map(From::from).collect();
+        Ok(Self { source, config, layout, notices, config_json, khaosz: None, weights, stored_spans })
     }
 
     /// Rejects a config that can run inference but cannot be trained.
@@ -88,7 +120,8 @@ impl StoredModel {
 
     /// Returns the narrowest dtype that holds every stored tensor exactly.
     pub fn get_stored_dtype(&self) -> StorageDType {
-        let dtypes = self.stored_spans.iter().map(|span| self.tensors[&span.entry.names[0]].dtype);
+        let Weights::File { tensors, .. } = &self.weights else { return StorageDType::Float32 };
+        let dtypes = self.stored_spans.iter().map(|span| tensors[&span.entry.names[0]].dtype);
         dtypes.reduce(|first, second| if first == second { first } else { StorageDType::Float32 }).unwrap_or_default()
     }
 
@@ -97,20 +130,42 @@ impl StoredModel {
         self.read_range(parameter.range.clone())
     }
 
-    /// Reads a range of the flat buffer that lies within one stored tensor.
+    /// Reads the range of the flat buffer that one parameter has.
     pub(super) fn read_range(&self, range: Range<usize>) -> Result<Vec<f32>> {
-        let span = &self.stored_spans[self.stored_spans.partition_point(|span| span.range.end <= range.start)];
+        let index = self.find_span(&range);
+        let (path, tensors) = match &self.weights {
+            Weights::File { path, tensors } => (path, tensors),
+            Weights::New(initializer) => return Ok(initializer.create_values(&self.layout.parameters[index])),
+        };
+        let span = &self.stored_spans[index];
         let tensor_range = range.start - span.range.start..range.end - span.range.start;
-        read_finite_range(&self.tensors, &span.entry.names[0], tensor_range, &self.weight_path)
+        let values = read_finite_range(tensors, &span.entry.names[0], tensor_range, path)?;
+        Ok(self.reorder_rows(&range, values, RowOrder::Llama))
+    }
+
+    fn find_span(&self, range: &Range<usize>) -> usize {
+        self.stored_spans.partition_point(|span| span.range.end <= range.start)
+    }
+
+    fn reorder_rows(&self, range: &Range<usize>, values: Vec<f32>, order: RowOrder) -> Vec<f32> {
+        match self.khaosz {
+            Some(_) => {
+                reorder_rows(&self.stored_spans[self.find_span(range)].entry.names[0], values, &self.config, order)
+            }
+            None => values,
+        }
     }
 
     /// Writes this model, with the values of `read_range`, into an existing directory.
     pub fn write_files(&self, directory: &Path, read_range: &RangeReader, options: &SaveOptions) -> Result<()> {
-        write_safetensors(directory, &self.stored_spans, read_range, options.dtype)?;
+        let read_stored_range =
+            |range: Range<usize>| Ok(self.reorder_rows(&range, read_range(range.clone())?, RowOrder::Interleaved));
+        write_safetensors(directory, &self.stored_spans, &read_stored_range, options.dtype)?;
         if matches!(self.source, ModelSource::PthFile(_)) {
             self.write_pth(&directory.join(self.format_pth_name(&options.pth_stem)), read_range, options.dtype)?;
         }
-        write_metadata(directory, self.config_json.clone(), options)
+        let config = self.khaosz.as_ref().map_or(&self.config_json, |khaosz| &khaosz.config);
+        write_metadata(directory, config.clone(), options)
     }
 
     /// Atomically writes the state dict that MiniMind's scripts load: one tensor per expert, and both tied names.
@@ -122,15 +177,16 @@ impl StoredModel {
         pth::write_tensors(path, &list_entries(&spans), dtype, |index| spans[index].read_finite_values(read_range))
     }
 
-    /// Returns the names and contents of the files that a saved model has beside its weights.
+    /// Returns the names and contents of the files that accompany weights with the names of `layout`.
     pub fn list_metadata(&self, options: &SaveOptions) -> Vec<(String, Vec<u8>)> {
         format_metadata(self.config_json.clone(), options)
     }
 
     /// Returns the files that the config and the weights are read from.
     pub fn list_files(&self) -> Result<Vec<PathBuf>> {
+        let Weights::File { path, .. } = &self.weights else { return Ok(Vec::new()) };
         let mut paths = Vec::from_iter(self.source.directory().map(|directory| directory.join(CONFIG_NAME)));
-        paths.extend(tensors::list_weight_files(&self.weight_path)?);
+        paths.extend(tensors::list_weight_files(path)?);
         Ok(paths)
     }
 

@@ -54,6 +54,10 @@ impl BatchPlan {
         self.step_count
     }
 
+    pub fn steps_per_epoch(&self) -> usize {
+        self.steps_per_epoch
+    }
+
     /// Steps do not span epochs, so an epoch's last step and last micro-batch may be partial.
     pub fn select_records(&mut self, step: usize) -> StepRecords<'_> {
         let epoch = (step - 1) / self.steps_per_epoch;

@@ -8,6 +8,7 @@ pub mod optimizer;
 mod progress;
 pub mod push;
 mod record;
+mod report;
 mod run_directory;
 pub mod schedule;
 mod signals;
@@ -19,10 +20,11 @@ use std::path::Path;
 use anyhow::Result;
 use serde::Serialize;
 
-pub use self::batches::StepRecords;
+pub use self::batches::{BatchPlan, StepRecords};
 use self::optimizer::{Optimizer, OptimizerSettings};
 use self::push::PushSettings;
 pub use self::record::{InputFile, RunRecord};
+pub use self::report::write_report;
 pub use self::run_directory::{BEST_NAME, FINAL_NAME, PreparedRun, RunDirectory, StartMode};
 use self::schedule::Schedule;
 pub use self::signals::Interrupted;
@@ -62,6 +64,7 @@ pub struct TrainSettings {
 }
 
 /// What a job reports of one step, from before the update.
+#[derive(Default)]
 pub struct StepMetrics {
     pub loss: f64,
     pub token_count: usize,
@@ -85,6 +88,14 @@ pub struct Evaluation {
 /// records, since a checkpoint holds no state of the job.
 pub trait Job {
     fn get_record_count(&self) -> usize;
+    /// Runs once, while the model has its initial weights: before a checkpoint of `completed_step_count` is restored.
+    fn prepare_steps(&mut self, _plan: &mut BatchPlan, _completed_step_count: usize) -> Result<()> {
+        Ok(())
+    }
+    /// A step without a loss token changes neither the weights nor the optimizer's state.
+    fn has_loss(&self, _records: &StepRecords) -> bool {
+        true
+    }
     /// Queues the gradient of the step's loss, without waiting for it.
     fn accumulate_gradient(&mut self, records: &StepRecords) -> Result<PendingStep>;
     /// Returns `None` if no record is held out.

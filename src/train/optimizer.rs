@@ -2,53 +2,21 @@
 
 use std::ops::Range;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 use serde::Serialize;
 
-use super::specification::Specification;
+use super::specification::{EPSILON, FLAG, FRACTION, define_choices};
 use crate::backend::DType::F32;
 use crate::backend::operations::{SquaredNorm, UpdateParameters, UpdateRule};
 use crate::backend::{Device, Tensor};
 use crate::model::parameters::{TrainableParameters, allocate_zeros};
 
-/// Serializes as the value of `--optimizer` that selects it.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-#[serde(into = "String")]
-pub enum OptimizerKind {
-    AdamW { epsilon: f32 },
-    Sgd { dampening: f32, nesterov: bool },
-}
-
 const DEFAULT_EPSILON: f32 = 1e-8;
 
-impl OptimizerKind {
-    pub fn parse(text: &str) -> Result<Self> {
-        let mut specification = Specification::parse(text)?;
-        let kind = match specification.name {
-            "adamw" => {
-                // At 0, a parameter with no gradient would become 0 / 0.
-                let is_valid = |value: f32| value > 0.0 && value.is_normal();
-                let epsilon = specification.take_option("eps", is_valid, "a number above 0")?;
-                Self::AdamW { epsilon: epsilon.unwrap_or(DEFAULT_EPSILON) }
-            }
-            "sgd" => Self::Sgd {
-                dampening: specification.take_fraction("dampening")?.unwrap_or(0.0) as f32,
-                nesterov: specification.take_option("nesterov", |_| true, "true or false")?.unwrap_or(false),
-            },
-            name => bail!("unknown optimizer {name}; expected adamw or sgd"),
-        };
-        specification.reject_unknown_keys()?;
-        Ok(kind)
-    }
-}
-
-impl From<OptimizerKind> for String {
-    fn from(kind: OptimizerKind) -> Self {
-        match kind {
-            OptimizerKind::AdamW { epsilon } => format!("adamw:eps={epsilon:e}"),
-            OptimizerKind::Sgd { dampening, nesterov } => format!("sgd:dampening={dampening},nesterov={nesterov}"),
-        }
-    }
+define_choices! {
+    OptimizerKind, "optimizer";
+    "adamw" => AdamW { eps: f32 = DEFAULT_EPSILON => EPSILON },
+    "sgd" => Sgd { dampening: f64 = 0.0 => FRACTION, nesterov: bool = false => FLAG },
 }
 
 /// Serialized fields are named after their flags.
@@ -70,7 +38,7 @@ impl OptimizerSettings {
     /// Returns AdamW with PyTorch's defaults, and gradients clipped to a norm of 1.
     pub fn create_adamw(learning_rate: f64) -> Self {
         Self {
-            kind: OptimizerKind::AdamW { epsilon: DEFAULT_EPSILON },
+            kind: OptimizerKind::AdamW { eps: DEFAULT_EPSILON },
             learning_rate,
             embedding_lr_scale: 1.0,
             betas: [0.9, 0.999],
@@ -83,11 +51,11 @@ impl OptimizerSettings {
     pub fn create_rule(&self) -> Result<UpdateRule> {
         let ([beta1, beta2], momentum) = (self.betas, self.momentum as f32);
         Ok(match self.kind {
-            OptimizerKind::AdamW { epsilon } => UpdateRule::AdamW { beta1, beta2, epsilon },
+            OptimizerKind::AdamW { eps: epsilon } => UpdateRule::AdamW { beta1, beta2, epsilon },
             OptimizerKind::Sgd { dampening, nesterov } => {
                 let is_valid = !nesterov || (momentum > 0.0 && dampening == 0.0);
                 ensure!(is_valid, "sgd:nesterov=true needs a --momentum above 0 and no dampening");
-                UpdateRule::Sgd { momentum, dampening, nesterov }
+                UpdateRule::Sgd { momentum, dampening: dampening as f32, nesterov }
             }
         })
     }

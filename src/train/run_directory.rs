@@ -11,6 +11,7 @@ use super::artifact::{Manifest, copy_artifact, list_names, remove_artifact, remo
 use super::checkpoint::{Checkpoint, list_checkpoints, parse_checkpoint_name};
 use super::logs::{LOG_NAMES, Logs};
 use super::record::{NewerFormat, RunRecord, read_versioned};
+use super::report::REPORT_NAME;
 use crate::console::{print_notice, print_warning};
 use crate::formats::atomic::write_file;
 
@@ -101,7 +102,7 @@ impl RunDirectory {
             return read_versioned(&path).map(Some).with_context(describe);
         }
         let is_reserved = |name: &&String| {
-            LOG_NAMES.iter().chain(&[FINAL_NAME, BEST_NAME]).any(|reserved| reserved == name)
+            LOG_NAMES.iter().chain(&[FINAL_NAME, BEST_NAME, REPORT_NAME]).any(|reserved| reserved == name)
                 || parse_checkpoint_name(name).is_some()
         };
         if let Some(name) = list_names(&self.path)?.iter().find(is_reserved) {
@@ -219,6 +220,10 @@ impl PreparedRun {
         }
         if checkpoint.is_none() {
             remove_artifact(&path.join(BEST_NAME))?;
+        }
+        let report_path = path.join(REPORT_NAME);
+        if report_path.exists() {
+            fs::remove_file(&report_path).with_context(|| format!("cannot delete {}", report_path.display()))?;
         }
         // This follows the deletions, so that it never describes another run's checkpoints.
         write_file(&path.join(RECORD_NAME), serde_json::to_string_pretty(record)? + "\n")?;

@@ -22,11 +22,12 @@ const SAVE_INTERVAL: Duration = Duration::from_mins(10);
 
 /// Trains from the run's checkpoint, or from step 0, and writes `final/`.
 pub fn train(job: &mut dyn Job, optimizer: &Optimizer, settings: &TrainSettings, mut run: PreparedRun) -> Result<()> {
-    let plan = BatchPlan::new(settings, job.get_record_count())?;
-    let mut step = 0;
+    let mut plan = BatchPlan::new(settings, job.get_record_count())?;
+    let step = run.checkpoint.as_ref().map_or(0, |checkpoint| checkpoint.step);
+    job.prepare_steps(&mut plan, step)?;
+    let update_count = (1..=step).filter(|&step| job.has_loss(&plan.select_records(step))).count();
     if let Some(checkpoint) = &run.checkpoint {
         checkpoint.restore(optimizer)?;
-        step = checkpoint.step;
         print_line(format_args!("resuming from {}", checkpoint.path.display()));
     }
     let pusher = settings.push.as_ref().map(Pusher::open).transpose()?;
@@ -47,6 +48,7 @@ pub fn train(job: &mut dyn Job, optimizer: &Optimizer, settings: &TrainSettings,
         logs,
         pusher,
         step,
+        update_count,
     };
     trainer.run_steps(&stop_request)
 }
@@ -74,6 +76,8 @@ struct Trainer<'a> {
     pusher: Option<Pusher<'a>>,
     /// The number of completed steps.
     step: usize,
+    /// Those of them that had a loss.
+    update_count: usize,
     /// The later of the last row and the end of the last evaluation, save or push.
     step_start: Instant,
     last_save: Instant,
@@ -129,9 +133,15 @@ impl Trainer<'_> {
         let step = self.step + 1;
         let learning_rate =
             optimizer.learning_rate * schedule.compute_factor(step, self.plan.step_count(), warmup_steps);
-        let pending = self.job.accumulate_gradient(&self.plan.select_records(step))?;
         let momentum = schedule.compute_momentum(step, self.plan.step_count());
-        let (metrics, gradient_norm) = finish_step(self.optimizer, pending, step, learning_rate, momentum)?;
+        let records = self.plan.select_records(step);
+        let (metrics, gradient_norm) = if self.job.has_loss(&records) {
+            self.update_count += 1;
+            let pending = self.job.accumulate_gradient(&records)?;
+            finish_step(self.optimizer, pending, self.update_count, learning_rate, momentum)?
+        } else {
+            Default::default()
+        };
         if !gradient_norm.is_finite() {
             return self.stop_before_update(step, metrics.loss);
         }

@@ -66,7 +66,7 @@ pub(super) fn add_cases(table: &mut CaseTable) {
 }
 
 /// Returns the rows with their padding, which is NaN.
-fn upload_padded(harness: &Harness, logits: &[f32], vocab_size: usize) -> Result<Tensor> {
+pub(super) fn upload_padded(harness: &Harness, logits: &[f32], vocab_size: usize) -> Result<Tensor> {
     let row_stride = vocab_size.next_multiple_of(8);
     let rows =
         logits.chunks(vocab_size).map(|row| row.iter().copied().chain(std::iter::repeat(f32::NAN)).take(row_stride));

@@ -6,6 +6,7 @@
 mod activation;
 mod attention;
 mod compare;
+mod cross_entropy;
 mod decision;
 mod decode;
 mod divergence;
@@ -73,6 +74,7 @@ pub fn create_cases(purpose: Purpose, filter: &str) -> Vec<Case> {
     moe::add_cases(&mut table);
     divergence::add_cases(&mut table);
     heads::add_cases(&mut table);
+    cross_entropy::add_cases(&mut table);
     decision::add_cases(&mut table);
     optimizer::add_cases(&mut table);
     decode::add_cases(&mut table);

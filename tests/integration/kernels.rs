@@ -50,7 +50,7 @@ fn no_kernel_spills_registers() {
 #[test]
 fn streaming_kernels_use_the_sectors_that_they_fetch() {
     // Cases with the row lengths of real models, and the prefixes of the kernels that must run in them.
-    let cases: [(&str, &[&str]); 16] = [
+    let cases: [(&str, &[&str]); 17] = [
         ("gather_rows/131x576", &["gather_rows"]),
         ("scatter_add_rows/131x576", &["scatter_add_rows"]),
         ("bias/131x576", &["add_bias", "sum_rows"]),
@@ -65,6 +65,7 @@ fn streaming_kernels_use_the_sectors_that_they_fetch() {
         ("heads3-kv1", &["apply_attention", "backpropagate_queries", "backpropagate_keys_and_values"]),
         ("encoder_attention/window64", &["apply_attention", "backpropagate_queries", "backpropagate_keys_and_values"]),
         ("divergence/2x151936", &["compute_jsd", "compute_kl"]),
+        ("cross_entropy/2x151936", &["compute_cross_entropy"]),
         ("squared_norm/1000008", &["sum_squares"]),
         ("optimizer/", &["update_adamw", "update_sgd", "update_momentum_sgd"]),
     ];

@@ -25,5 +25,6 @@ mod rlcd;
 mod run_directory;
 mod sampling;
 mod stored_models;
+mod supervised;
 mod validation;
 mod workspace;

@@ -99,7 +99,7 @@ fn an_invalid_row_is_reported_with_its_line() {
         (json!([1]), "expected a JSON object"),
         (json!({"messages": []}), "no non-empty"),
         (json!({"messages": 3}), "expected a list of messages"),
-        (json!({"messages": [{"from": "human", "value": "A"}]}), "messages[0]: the message has no role"),
+        (json!({"messages": [{"speaker": "human", "value": "A"}]}), "messages[0]: the message has no role"),
         (json!({"messages": [{"role": "robot", "content": "A"}]}), "role is \"robot\""),
         (json!({"messages": [{"role": "user", "content": null}]}), "has no content"),
         (json!({"messages": [{"role": "user", "content": 1}]}), "content is 1"),

@@ -5,6 +5,7 @@
 
 mod activation;
 mod attention;
+mod cross_entropy;
 mod decision;
 mod decode;
 mod divergence;
@@ -157,6 +158,8 @@ delegate_operations! {
     moe::compute_router_loss: RouterLoss,
     moe::backpropagate_router: RouterGradient,
     divergence::compute_divergence: Divergence,
+    cross_entropy::compute_cross_entropy: CrossEntropy,
+    cross_entropy::compute_preference_loss: PreferenceLoss,
     decision::compute_decision_loss: DecisionLoss,
     optimizer::compute_squared_norm: SquaredNorm,
     optimizer::update_parameters: UpdateParameters,

@@ -4,6 +4,7 @@ mod activation;
 mod attention;
 mod blas;
 mod context;
+mod cross_entropy;
 mod decision;
 mod decode;
 mod decode_projection;

@@ -3,7 +3,9 @@
 use anyhow::Result;
 use cudarc::driver::result;
 
-use super::{CudaBackend, activation, attention, decision, grouped_gemm, jsd, moe, norm, optimizer, rope, rows};
+use super::{
+    CudaBackend, activation, attention, cross_entropy, decision, grouped_gemm, jsd, moe, norm, optimizer, rope, rows,
+};
 use crate::backend::Operations;
 use crate::backend::decode::{DecodeTokens, StoreKv};
 use crate::backend::operations::*;
@@ -104,6 +106,14 @@ impl Operations for CudaBackend {
 
     fn compute_divergence(&self, arguments: &Divergence) -> Result<()> {
         jsd::compute_divergence(self, arguments)
+    }
+
+    fn compute_cross_entropy(&self, arguments: &CrossEntropy) -> Result<()> {
+        cross_entropy::compute_cross_entropy(self, arguments)
+    }
+
+    fn compute_preference_loss(&self, arguments: &PreferenceLoss) -> Result<()> {
+        cross_entropy::compute_preference_loss(self, arguments)
     }
 
     fn compute_squared_norm(&self, arguments: &SquaredNorm) -> Result<()> {

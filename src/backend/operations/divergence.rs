@@ -1,5 +1,6 @@
 //! The loss of distillation.
 
+use super::cross_entropy::check_logit_padding;
 use crate::backend::DType::F32;
 use crate::backend::Tensor;
 
@@ -41,7 +42,7 @@ impl Divergence<'_> {
         self.results.check(F32, row_count, DivergenceRow::COLUMN_COUNT);
         for logits in [self.student_logits, self.teacher_logits] {
             logits.check_strided(self.student_logits.dtype(), row_count, vocab_size);
-            assert_eq!(logits.row_stride(), vocab_size.next_multiple_of(8), "logit rows are not padded");
+            check_logit_padding(logits);
         }
     }
 }

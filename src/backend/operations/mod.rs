@@ -5,6 +5,7 @@
 
 mod activation;
 mod attention;
+mod cross_entropy;
 mod decision;
 mod divergence;
 mod dropout;
@@ -17,6 +18,7 @@ mod rows;
 
 pub use self::activation::*;
 pub use self::attention::*;
+pub use self::cross_entropy::*;
 pub use self::decision::*;
 pub use self::divergence::*;
 pub use self::dropout::*;

@@ -1,6 +1,5 @@
 //! The weights of a decision model on disk. A bare encoder gets a head that is initialized as PyTorch would.
 
-use std::f64::consts::TAU;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -66,9 +65,7 @@ impl StoredEncoder {
         // `None` for the vectors of a norm, and for `temperature`.
         let input_size = weight.and_then(|weight| weight.shape.get(1));
         match input_size {
-            _ if name == "type_emb.weight" => {
-                (0..range.len() as u64).map(|index| generate_normal(key, index)).collect()
-            }
+            _ if name == "type_emb.weight" => (0..range.len() as u64).map(|index| key.generate_normal(index)).collect(),
             Some(_) if is_bias && name.contains(".self_attn.") => vec![0.0; range.len()],
             Some(_) if name.ends_with("in_proj_weight") => {
                 key.generate_values(range.len(), (6.0 / (shape[0] + shape[1]) as f32).sqrt())
@@ -83,10 +80,4 @@ impl StoredEncoder {
         let spans: Vec<_> = self.layout.parameters.iter().map(From::from).collect();
         write_safetensors(directory, &spans, read_range, dtype)
     }
-}
-
-/// Applies the Box-Muller transform.
-fn generate_normal(key: RandomKey, index: u64) -> f32 {
-    let radius = (-2.0 * (1.0 - key.generate_uniform(2 * index)).ln()).sqrt();
-    (radius * (TAU * key.generate_uniform(2 * index + 1)).cos()) as f32
 }

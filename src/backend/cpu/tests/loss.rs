@@ -79,3 +79,62 @@ fn underflowing_mixture_gives_a_finite_loss_and_gradient() -> Result<()> {
     assert!(gradient[0] > 0.0 && gradient[1] == 0.0 && (gradient[0] + gradient[2]).abs() < 1e-6, "{gradient:?}");
     Ok(())
 }
+
+#[test]
+fn cross_entropy_matches_its_formula_and_finite_differences() -> Result<()> {
+    let all_terms = CrossEntropyWeights { targets: [0.5, 0.25], uniform: 0.125, z_loss: 0.0625 };
+    let (target_ids, scales) = ([[0_u32, 2], [2, 2], [1, 0]], [1.0, -0.5, 2.0]);
+    for (dtype, vocab_size, weights) in
+        [(F32, 3, CrossEntropyWeights::PLAIN), (F32, 83, all_terms), (Bf16, 83, all_terms)]
+    {
+        let (fixture, row_stride) = (Fixture::new(dtype), usize::next_multiple_of(vocab_size, 8));
+        let (padded, values) = fixture.create_random(dtype, 3, row_stride);
+        let compute_losses = |values: &[f64]| {
+            let compute_loss = |(row, ids): (&[f64], [u32; 2])| {
+                let log_sum_exp = row[..vocab_size].iter().map(|logit| logit.exp()).sum::<f64>().ln();
+                let mut distribution = vec![f64::from(weights.uniform) / vocab_size as f64; vocab_size];
+                ids.iter()
+                    .zip(weights.targets)
+                    .for_each(|(&id, weight)| distribution[id as usize] += f64::from(weight));
+                let terms = distribution.iter().zip(row).map(|(share, logit)| share * (log_sum_exp - logit));
+                terms.sum::<f64>() + f64::from(weights.z_loss) * log_sum_exp.powi(2)
+            };
+            values.chunks(row_stride).zip(target_ids).map(compute_loss).collect::<Vec<_>>()
+        };
+        let (losses, targets) = (&fixture.allocate(F32, 3, 1), &fixture.device.upload_rows(&target_ids)?);
+        let (logits, row_scales) = (&padded.slice_columns(0..vocab_size), Some(&fixture.upload(F32, &scales, 1)));
+        for gradient_scale in [None, Some(0.5)] {
+            assert_eq!(fixture.download(&padded), values);
+            let arguments = CrossEntropy { losses, logits, targets, weights, gradient_scale, row_scales };
+            fixture.device.compute_cross_entropy(&arguments)?;
+            fixture.assert_matches(losses, &compute_losses(&values));
+        }
+        let expected = differentiate(&values, &scales.map(|scale| 0.5 * f64::from(scale)), compute_losses);
+        for (row, expected) in expected.chunks(row_stride).enumerate() {
+            fixture.assert_matches(&logits.slice_rows(row..row + 1), &expected[..vocab_size]);
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn preference_loss_matches_its_formula_and_finite_differences() -> Result<()> {
+    let (fixture, beta) = (Fixture::new(F32), 0.25);
+    let pairs = [(0, 1, 4, 0.5), (4, 9, 11, -2.0)].map(|(chosen_start, rejected_start, end, reference)| {
+        PreferencePair { chosen_start, rejected_start, end, reference }
+    });
+    let compute_log_ratios = |losses: &[f64]| {
+        let add_up = |start: u32, end: u32| losses[start as usize..end as usize].iter().sum::<f64>();
+        pairs.map(|pair| add_up(pair.rejected_start, pair.end) - add_up(pair.chosen_start, pair.rejected_start))
+    };
+    let ((token_losses, values), log_ratios) = (&fixture.create_random(F32, 11, 1), &fixture.allocate(F32, 2, 1));
+    let arguments = PreferenceLoss { log_ratios, token_losses, pairs: &fixture.device.upload_rows(&pairs)?, beta };
+    fixture.device.compute_preference_loss(&arguments)?;
+    fixture.assert_matches(log_ratios, &compute_log_ratios(values));
+    let expected = differentiate(values, &[1.0; 2], |losses| {
+        let margins = compute_log_ratios(losses).into_iter().zip(pairs);
+        margins.map(|(ratio, pair)| (f64::from(beta) * (f64::from(pair.reference) - ratio)).exp().ln_1p()).collect()
+    });
+    fixture.assert_matches(token_losses, &expected);
+    Ok(())
+}

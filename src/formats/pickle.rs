@@ -1,0 +1,221 @@
+//! Reads `pickle.dump` of a dict of 1-D integer torch tensors. A call is recorded as data, and nothing is executed.
+
+use std::collections::HashMap;
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::integers::{IntegerArray, decode_integer};
+
+/// An index into `Pickle::values`. With indices, no nesting or sharing can exhaust the stack or the memory.
+type ValueId = usize;
+
+enum Value<'a> {
+    Integer(i64),
+    Text(&'a str),
+    Bytes(&'a [u8]),
+    /// A module and a name.
+    Global(&'a str, &'a str),
+    /// A tuple, a list, or the alternating keys and values of a dict.
+    Items(Vec<ValueId>),
+    /// A callable and its arguments.
+    Call(ValueId, ValueId),
+    /// A value that no tensor needs.
+    Other,
+}
+
+#[derive(Default)]
+struct Pickle<'a> {
+    values: Vec<Value<'a>>,
+    stack: Vec<ValueId>,
+    marks: Vec<usize>,
+    memo: HashMap<usize, ValueId>,
+}
+
+/// Returns the tensor of each of `keys` that the dict has.
+pub fn read_tensors<'a>(mut bytes: &'a [u8], keys: &[&str]) -> Result<HashMap<&'a str, IntegerArray<'a>>> {
+    let (pickle, root) = Pickle::parse(&mut bytes)?;
+    let mut tensors = HashMap::new();
+    for &[key, value] in pickle.get_items(root)?.as_chunks().0 {
+        if let Value::Text(key) = pickle.values[key]
+            && keys.contains(&key)
+        {
+            tensors.insert(key, pickle.read_tensor(value).with_context(|| key.to_owned())?);
+        }
+    }
+    Ok(tensors)
+}
+
+fn take_bytes<'a>(input: &mut &'a [u8], count: usize) -> Result<&'a [u8]> {
+    input.split_off(..count).context("the pickle is truncated")
+}
+
+fn take_size(input: &mut &[u8], byte_count: usize) -> Result<usize> {
+    Ok(decode_integer(take_bytes(input, byte_count)?, false) as usize)
+}
+
+/// Takes a length of `byte_count` bytes, and that many bytes.
+fn take_sized<'a>(input: &mut &'a [u8], byte_count: usize) -> Result<&'a [u8]> {
+    let size = take_size(input, byte_count)?;
+    take_bytes(input, size)
+}
+
+fn take_line<'a>(input: &mut &'a [u8]) -> Result<&'a str> {
+    let length = input.iter().take_while(|&&byte| byte != b'\n').count();
+    Ok(str::from_utf8(&take_bytes(input, length + 1)?[..length])?)
+}
+
+impl<'a> Pickle<'a> {
+    /// Consumes one pickle of protocol 2 to 5, and returns it with its result.
+    fn parse(input: &mut &'a [u8]) -> Result<(Self, ValueId)> {
+        ensure!(input.starts_with(&[0x80]), "the data is not a binary pickle");
+        let mut pickle = Self::default();
+        loop {
+            match take_bytes(input, 1)?[0] {
+                b'.' => return pickle.pop().map(|root| (pickle, root)),
+                opcode => pickle.apply_opcode(opcode, input)?,
+            }
+        }
+    }
+
+    fn apply_opcode(&mut self, opcode: u8, input: &mut &'a [u8]) -> Result<()> {
+        match opcode {
+            0x80 => _ = take_bytes(input, 1)?, // PROTO
+            0x95 => _ = take_bytes(input, 8)?, // FRAME
+            b'Q' => {}                         // BINPERSID: the id stands for the object.
+            b'(' => self.marks.push(self.stack.len()),
+            b'q' | b'r' | 0x94 => {
+                let key = if opcode == 0x94 {
+                    self.memo.len()
+                } else {
+                    take_size(input, if opcode == b'q' { 1 } else { 4 })?
+                };
+                self.memo.insert(key, self.get_top()?);
+            }
+            b'h' | b'j' => {
+                let key = take_size(input, if opcode == b'h' { 1 } else { 4 })?;
+                self.stack.push(*self.memo.get(&key).context("the pickle refers to a value that it lacks")?);
+            }
+            // APPEND, SETITEM, APPENDS, SETITEMS
+            b'a' | b's' | b'e' | b'u' => {
+                let items = if matches!(opcode, b'e' | b'u') {
+                    self.pop_marked()
+                } else {
+                    self.pop_items(1 + usize::from(opcode == b's'))
+                }?;
+                let container = self.get_top()?;
+                match &mut self.values[container] {
+                    Value::Items(existing) => existing.extend(items),
+                    // An OrderedDict or a defaultdict.
+                    other => *other = Value::Items(items),
+                }
+            }
+            _ => {
+                let value = self.read_value(opcode, input)?;
+                self.stack.push(self.values.len());
+                self.values.push(value);
+            }
+        }
+        Ok(())
+    }
+
+    fn read_value(&mut self, opcode: u8, input: &mut &'a [u8]) -> Result<Value<'a>> {
+        Ok(match opcode {
+            b'N' | 0x88 | 0x89 => Value::Other,
+            b'G' => take_bytes(input, 8).map(|_| Value::Other)?,
+            b'K' => Value::Integer(take_size(input, 1)? as i64),
+            b'M' => Value::Integer(take_size(input, 2)? as i64),
+            b'J' => Value::Integer(decode_integer(take_bytes(input, 4)?, true)),
+            0x8a => match take_sized(input, 1)? {
+                bytes if bytes.len() <= 8 => Value::Integer(decode_integer(bytes, true)),
+                _ => Value::Other,
+            },
+            0x8c => Value::Text(str::from_utf8(take_sized(input, 1)?)?),
+            b'X' => Value::Text(str::from_utf8(take_sized(input, 4)?)?),
+            b'C' => Value::Bytes(take_sized(input, 1)?),
+            b'B' => Value::Bytes(take_sized(input, 4)?),
+            0x8e => Value::Bytes(take_sized(input, 8)?),
+            b')' | b']' | b'}' => Value::Items(Vec::new()),
+            0x85..=0x87 => Value::Items(self.pop_items(usize::from(opcode - 0x84))?),
+            b't' => Value::Items(self.pop_marked()?),
+            b'c' => Value::Global(take_line(input)?, take_line(input)?),
+            0x93 | b'R' => match (self.pop()?, self.pop()?) {
+                (arguments, callable) if opcode == b'R' => Value::Call(callable, arguments),
+                (name, module) => match (&self.values[module], &self.values[name]) {
+                    (Value::Text(module), Value::Text(name)) => Value::Global(module, name),
+                    _ => bail!("the pickle has an invalid global"),
+                },
+            },
+            _ => bail!("the pickle has the opcode {opcode:#04x}; expected only a dict of tensors"),
+        })
+    }
+
+    fn get_top(&self) -> Result<ValueId> {
+        self.stack.last().copied().context("the pickle's stack is empty")
+    }
+
+    fn pop(&mut self) -> Result<ValueId> {
+        Ok(self.pop_items(1)?[0])
+    }
+
+    fn pop_items(&mut self, count: usize) -> Result<Vec<ValueId>> {
+        let start = self.stack.len().checked_sub(count).context("the pickle's stack is empty")?;
+        Ok(self.stack.split_off(start))
+    }
+
+    fn pop_marked(&mut self) -> Result<Vec<ValueId>> {
+        let start = self.marks.pop().filter(|&start| start <= self.stack.len()).context("the pickle lacks a mark")?;
+        Ok(self.stack.split_off(start))
+    }
+
+    fn get_items(&self, id: ValueId) -> Result<&[ValueId]> {
+        let Value::Items(items) = &self.values[id] else { bail!("expected a dict of tensors") };
+        Ok(items)
+    }
+
+    /// Returns the arguments of a call of `expected`.
+    fn get_arguments(&self, id: ValueId, expected: &str) -> Result<&[ValueId]> {
+        if let Value::Call(callable, arguments) = self.values[id]
+            && let Value::Global(module, name) = self.values[callable]
+        {
+            ensure!(
+                format!("{module}.{name}") == expected,
+                "the value is built by {module}.{name}; expected {expected}"
+            );
+            return self.get_items(arguments);
+        }
+        bail!("the value is not a torch tensor")
+    }
+
+    fn get_size(&self, id: ValueId) -> Result<usize> {
+        let Value::Integer(size @ 0..) = self.values[id] else { bail!("the tensor has an invalid size") };
+        Ok(size as usize)
+    }
+
+    fn read_tensor(&self, id: ValueId) -> Result<IntegerArray<'a>> {
+        let &[storage, offset, shape, strides, ..] = self.get_arguments(id, "torch._utils._rebuild_tensor_v2")? else {
+            bail!("the tensor lacks its shape");
+        };
+        let (&[length], &[stride]) = (self.get_items(shape)?, self.get_items(strides)?) else {
+            bail!("the tensor is not 1-D");
+        };
+        let length = self.get_size(length)?;
+        ensure!(length <= 1 || self.get_size(stride)? == 1, "the tensor is not contiguous");
+        let blob = self.get_arguments(storage, "torch.storage._load_from_bytes")?.first().map(|&id| &self.values[id]);
+        let Some(&Value::Bytes(blob)) = blob else {
+            bail!("the storage is not bytes; expected pickle protocol 3 or later")
+        };
+        read_storage(blob)?.slice(self.get_size(offset)?, length)
+    }
+}
+
+/// Reads the format of `torch.save` before zip files: five pickles, of which the fourth has the storage class, then an
+/// element count and the values.
+fn read_storage(mut blob: &[u8]) -> Result<IntegerArray<'_>> {
+    let pickles = (0..5).map(|_| Pickle::parse(&mut blob)).collect::<Result<Vec<_>>>()?;
+    let (pickle, root) = &pickles[3];
+    let Some(Value::Global(_, class)) = pickle.get_items(*root)?.get(1).map(|&id| &pickle.values[id]) else {
+        bail!("the storage has no class");
+    };
+    let element_count = take_size(&mut blob, 8)?;
+    IntegerArray::new(blob, class)?.slice(0, element_count)
+}

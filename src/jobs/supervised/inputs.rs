@@ -1,0 +1,60 @@
+//! The files of a run, all validated before anything is written or deleted.
+
+use anyhow::{Context, Result};
+
+use super::dataset::{Dataset, list_files};
+use super::settings::SupervisedSettings;
+use crate::console::{print_line, print_notice};
+use crate::data::pipeline::TextPipeline;
+use crate::formats::source::{ModelSource, RequiredFiles, list_auxiliary_files};
+use crate::model::initialization::create_config;
+use crate::model::stored::StoredModel;
+use crate::train::InputFile;
+
+pub struct Inputs {
+    pub model: StoredModel,
+    pub pipeline: TextPipeline,
+    pub dataset: Dataset,
+}
+
+impl Inputs {
+    pub fn open(settings: &SupervisedSettings) -> Result<Self> {
+        let SupervisedSettings { data, overrides, .. } = settings;
+        // A mistyped path should not wait for a download.
+        [&data.data, &data.eval_data].into_iter().try_for_each(|paths| list_files(data.job, paths).map(drop))?;
+        let required_files = if settings.arch.is_some() { RequiredFiles::Tokenizer } else { RequiredFiles::Model };
+        let source = ModelSource::resolve(&settings.model, required_files)?;
+        let pipeline = TextPipeline::open(&source, None, &settings.text)?;
+        let model = match settings.arch.zip(settings.size) {
+            Some((architecture, size)) => {
+                let config = create_config(architecture, size, &pipeline.tokenizer)?;
+                StoredModel::initialize(source, config, overrides, settings.training.seed)?
+            }
+            None => StoredModel::open(&source, overrides).context("--model")?,
+        };
+        model.check_trainable()?;
+        model.notices.iter().chain(&pipeline.notices).for_each(print_notice);
+        let dataset = Dataset::load(data, &pipeline, &model.config_json)?;
+        let [training_count, held_out_count] =
+            [&dataset.training, &dataset.held_out].map(|split| split.get_record_count());
+        print_line(format_args!("{training_count} training sequences, {held_out_count} held out"));
+        Ok(Self { model, pipeline, dataset })
+    }
+
+    /// Returns the checksum of every file whose content alters the run. Those of `--model` identify DPO's reference.
+    pub fn compute_checksums(&self, settings: &SupervisedSettings) -> Result<Vec<InputFile>> {
+        let mut groups = vec![
+            ("--model", self.model.list_files()?),
+            ("--model", list_auxiliary_files(self.model.source.directory())),
+            ("--data", list_files(settings.data.job, &settings.data.data)?),
+            ("--eval-data", list_files(settings.data.job, &settings.data.eval_data)?),
+        ];
+        groups.extend(self.pipeline.list_input_files(&settings.text));
+        let mut files = InputFile::read_groups(&groups)?;
+        // A pipe cannot be read again, so the tokens stand for its content.
+        for file in files.iter_mut().filter(|file| !file.path.is_file()) {
+            file.checksum.append(bytemuck::cast_slice(&self.dataset.tokens));
+        }
+        Ok(files)
+    }
+}

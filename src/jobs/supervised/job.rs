@@ -1,0 +1,175 @@
+//! The three losses as a job of the training loop: the examples of a step, DPO's reference, evaluation and saving.
+
+use std::path::Path;
+
+use anyhow::Result;
+
+use super::dataset::Split;
+use super::inputs::Inputs;
+use super::memory::MemoryPlanner;
+use super::settings::SupervisedSettings;
+use super::step::{Example, Objective, Partner, Stepper, list_references};
+use crate::backend::operations::CrossEntropyWeights;
+use crate::backend::{Device, format_gibibytes};
+use crate::console::{print_line, print_notice};
+use crate::data::token_file::Token;
+use crate::formats::dtype::StorageDType;
+use crate::model::decoder::TrainableDecoder;
+use crate::model::stored::SaveOptions;
+use crate::train::optimizer::Optimizer;
+use crate::train::{
+    BatchPlan, Evaluation, Job, PendingStep, PreparedRun, StepMetrics, StepRecords, create_metrics, train,
+};
+
+struct SupervisedJob<'a> {
+    settings: &'a SupervisedSettings,
+    inputs: &'a Inputs,
+    stepper: Stepper<'a>,
+    /// The most examples in one forward pass.
+    pass_size: usize,
+    training: Records<'a>,
+    held_out: Records<'a>,
+}
+
+struct Records<'a> {
+    split: &'a Split,
+    tokens: &'a [Token],
+    /// Each pair's log-ratio under the initial model, once it is computed.
+    references: Vec<f32>,
+}
+
+/// Plans the memory, loads the model, and trains.
+pub fn train_model(device: &Device, settings: &SupervisedSettings, inputs: &Inputs, run: PreparedRun) -> Result<()> {
+    let (Inputs { model: stored, dataset, .. }, training) = (inputs, &settings.training);
+    let objective = match settings.dpo_beta {
+        Some(beta) => Objective::Preference { beta: beta as f32 },
+        None => Objective::CrossEntropy(CrossEntropyWeights::PLAIN),
+    };
+    let (record_count, max_length) = (dataset.training.get_record_count(), dataset.get_max_length());
+    let batch_size = training.batch_size.min(record_count);
+    let planner = MemoryPlanner {
+        config: &stored.config,
+        optimizer: training.optimizer,
+        micro_batch_count: training.accumulation_steps.min(record_count.div_ceil(batch_size)),
+        objective,
+        batch_size,
+        max_length,
+    };
+    let plan = planner.create_plan(device)?;
+    let passes =
+        (plan.pass_size < batch_size).then(|| format!("; {batch_size} sequences run in passes of {}", plan.pass_size));
+    print_notice(format_args!(
+        "the planned peak is {}{}",
+        format_gibibytes(plan.peak_bytes),
+        passes.unwrap_or_default()
+    ));
+    let model = &TrainableDecoder::load(device, &stored.config, max_length, |tensor| stored.read_parameter(tensor))?;
+    let optimizer = Optimizer::new(device, &model.parameters, training.optimizer)?;
+    device.allocate_arena(plan.scratch_bytes)?;
+    let create_records = |split| Records { split, tokens: &dataset.tokens, references: Vec::new() };
+    let mut job = SupervisedJob {
+        stepper: Stepper { device, model, objective },
+        pass_size: plan.pass_size,
+        training: create_records(&dataset.training),
+        held_out: create_records(&dataset.held_out),
+        settings,
+        inputs,
+    };
+    train(&mut job, &optimizer, training, run)
+}
+
+impl<'a> Records<'a> {
+    /// Returns those of `indices` that have a loss, with their examples.
+    fn list_examples(&self, indices: &[usize]) -> (Vec<usize>, Vec<Example<'a>>) {
+        let get_example = |&index: &usize| {
+            let mut example = self.split.get_example(self.tokens, index);
+            if let Some(Partner::Rejected { reference, .. }) = &mut example.partner {
+                *reference = self.references[index];
+            }
+            (example.count_terms() > 0).then_some((index, example))
+        };
+        indices.iter().filter_map(get_example).unzip()
+    }
+
+    fn list_indices(&self) -> Vec<usize> {
+        (0..self.split.get_record_count()).collect()
+    }
+
+    fn compute_references(&mut self, stepper: Stepper, indices: &[usize], pass_size: usize) -> Result<()> {
+        let (indices, examples) = self.list_examples(indices);
+        for (indices, examples) in indices.chunks(pass_size).zip(examples.chunks(pass_size)) {
+            indices
+                .iter()
+                .zip(stepper.evaluate_terms(examples)?)
+                .for_each(|(&index, ratio)| self.references[index] = ratio);
+        }
+        Ok(())
+    }
+}
+
+impl SupervisedJob<'_> {
+    fn create_save_options(&self, dtype: StorageDType) -> SaveOptions {
+        let pth_stem = self.settings.data.job.get_name().to_owned();
+        SaveOptions { dtype, files: self.inputs.pipeline.files.clone(), pth_stem }
+    }
+}
+
+impl Job for SupervisedJob<'_> {
+    fn get_record_count(&self) -> usize {
+        self.training.split.get_record_count()
+    }
+
+    /// The reference runs on the batches of the first epoch, so its rounding does not depend on a resume.
+    fn prepare_steps(&mut self, plan: &mut BatchPlan, completed_step_count: usize) -> Result<()> {
+        if self.settings.dpo_beta.is_none() {
+            return Ok(());
+        }
+        print_line("computing the log-probabilities of the reference model");
+        for records in [&mut self.training, &mut self.held_out] {
+            records.references = vec![f32::NAN; records.split.get_record_count()];
+        }
+        let first_step = if plan.step_count() > plan.steps_per_epoch() { 1 } else { completed_step_count + 1 };
+        for step in first_step..=plan.step_count().min(plan.steps_per_epoch()) {
+            for indices in plan.select_records(step).micro_batches {
+                self.training.compute_references(self.stepper, indices, self.pass_size)?;
+            }
+        }
+        self.held_out.compute_references(self.stepper, &self.held_out.list_indices(), self.pass_size)
+    }
+
+    fn has_loss(&self, records: &StepRecords) -> bool {
+        let Records { split, tokens, .. } = self.training;
+        records.micro_batches.iter().copied().flatten().any(|&index| split.get_example(tokens, index).count_terms() > 0)
+    }
+
+    fn accumulate_gradient(&mut self, records: &StepRecords) -> Result<PendingStep> {
+        let micro_batches: Vec<_> =
+            records.micro_batches.iter().map(|indices| self.training.list_examples(indices).1).collect();
+        let passes: Vec<_> = micro_batches.iter().flat_map(|examples| examples.chunks(self.pass_size)).collect();
+        self.stepper.accumulate_gradient(&passes)
+    }
+
+    fn evaluate(&mut self, _step: usize) -> Result<Option<Evaluation>> {
+        let (_, examples) = self.held_out.list_examples(&self.held_out.list_indices());
+        if examples.is_empty() {
+            return Ok(None);
+        }
+        let terms = examples.chunks(self.pass_size).map(|pass| self.stepper.evaluate_terms(pass));
+        let terms = terms.collect::<Result<Vec<_>>>()?.concat();
+        let StepMetrics { loss, job_metrics, .. } =
+            self.stepper.objective.summarize_terms(&terms, &list_references(&examples));
+        let mut metrics = create_metrics([("eval_loss", loss.into())]);
+        metrics.extend(job_metrics);
+        Ok(Some(Evaluation { metrics, score: None }))
+    }
+
+    fn save_model(&self, directory: &Path, _is_final: bool) -> Result<()> {
+        let Stepper { device, model, .. } = self.stepper;
+        let read_range = |range| device.download(&model.parameters.master.slice_columns(range));
+        self.inputs.model.write_files(directory, &read_range, &self.create_save_options(self.settings.save_dtype))
+    }
+
+    fn get_model_files(&self) -> Vec<(String, Vec<u8>)> {
+        self.inputs.model.list_metadata(&self.create_save_options(StorageDType::Float32))
+    }
+}

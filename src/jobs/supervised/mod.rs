@@ -1,0 +1,39 @@
+//! Pretraining, supervised fine-tuning and DPO: three losses on fixed token sequences.
+
+pub mod dataset;
+mod inputs;
+mod job;
+pub mod memory;
+pub mod settings;
+pub mod step;
+
+use std::path::Path;
+
+use anyhow::Result;
+
+use self::inputs::Inputs;
+use self::settings::SupervisedSettings;
+use crate::backend::Device;
+use crate::train::{Metrics, RunDirectory, RunRecord, StartMode, write_report};
+
+/// Runs the job in the run directory `run_path`, which changes only after every input has been validated.
+/// Returns the content of `train_report.json`.
+pub fn run_training(
+    device: &Device,
+    settings: &SupervisedSettings,
+    run_path: &Path,
+    mode: StartMode,
+) -> Result<Metrics> {
+    let directory = RunDirectory::open(run_path, mode)?;
+    directory.check_data_paths(settings.data.data.iter().chain(&settings.data.eval_data))?;
+    let inputs = Inputs::open(settings)?;
+    let mut record =
+        RunRecord::new(settings.data.job.get_name(), device, settings, inputs.compute_checksums(settings)?)?;
+    record.settings.insert("out".to_owned(), run_path.to_string_lossy().into());
+    (record.training_row_count, record.held_out_row_count) =
+        (inputs.dataset.training.get_record_count(), inputs.dataset.held_out.get_record_count());
+    if let Some(run) = directory.prepare(record)? {
+        job::train_model(device, settings, &inputs, run)?;
+    }
+    write_report(run_path, &settings.training, &inputs.model.config_json)
+}
