@@ -5,6 +5,7 @@
 //   gradient = p (w0 + w1 + u + 2 c z) - w0 onehot(target0) - w1 onehot(target1) - u / vocab_size
 //
 // The second pass walks the row backwards, so that it begins with what is still in L2.
+#include "common/decode.cuh"
 #include "common/logits.cuh"
 #include "common/reduce.cuh"
 
@@ -100,10 +101,37 @@ __device__ void compute_cross_entropy(const CrossEntropyParams<T>& params) {
     }
 }
 
+template <typename T>
+struct SampleParams {
+    uint32_t* targets;
+    const T* logits;
+    RandomKey key;
+    uint32_t first_index, vocab_size;
+    int64_t row_stride;
+};
+static_assert(sizeof(SampleParams<float>) == 40);
+
+// Gumbel-max.
+template <typename T>
+__device__ void sample_target(const SampleParams<T>& params) {
+    const DecodeRow noise_source = {.generated_count = params.first_index + blockIdx.x, .key = params.key};
+    unsigned long long best_key = 0;
+    for (uint32_t token = threadIdx.x; token < params.vocab_size; token += CrossEntropyTiles::kThreadCount) {
+        const float logit = params.logits[blockIdx.x * params.row_stride + token];
+        best_key = max(best_key, create_argmax_key(logit + generate_gumbel_noise(noise_source, token), token));
+    }
+    best_key = reduce_block<CrossEntropyTiles::kWarpCount>(best_key, Maximum());
+    if (threadIdx.x == 0) params.targets[blockIdx.x] = get_argmax_index(best_key);
+}
+
 #define DEFINE_KERNELS(T, suffix)                                                              \
     extern "C" __global__ void __launch_bounds__(CrossEntropyTiles::kThreadCount)              \
         compute_cross_entropy_##suffix(const __grid_constant__ CrossEntropyParams<T> params) { \
         compute_cross_entropy(params);                                                         \
+    }                                                                                          \
+    extern "C" __global__ void __launch_bounds__(CrossEntropyTiles::kThreadCount)              \
+        sample_targets_##suffix(const __grid_constant__ SampleParams<T> params) {              \
+        sample_target(params);                                                                 \
     }
 FOR_EACH_OPERAND_TYPE(DEFINE_KERNELS)
 

@@ -1,17 +1,14 @@
 // The objectives of RLCD, as src/backend/operations/decision.rs defines them: each item's loss, reward and logit
 // gradient. Nothing is stored for a sample: its noise is drawn again by each pass over the options.
+#include "common/noise.cuh"
 #include "common/packet.cuh"
-#include "common/philox.cuh"
 #include "common/reduce.cuh"
 
 struct DecisionTiles {
     static constexpr int kWarpCount = 8;
     static constexpr int kThreadCount = kWarpCount * kWarpSize;
-    // Options whose noise comes from one call of Philox.
-    static constexpr int kDrawLength = 4;
 };
 
-constexpr uint32_t kNoiseSite = 0xffffffffu;
 constexpr float kMinLogProbability = -9.21f;
 constexpr float kMinRewardDeviation = 1e-6f;
 constexpr float kSphericalWeight = 0.5f;
@@ -121,38 +118,6 @@ __device__ void compute_proper_loss(const DecisionParams<T>& params) {
     params.results[2 * int64_t{item}] = -reward;
     params.results[2 * int64_t{item} + 1] = reward;
 }
-
-// The Gaussian noise of one sample.
-struct Noise {
-    RandomKey key;
-    uint32_t sample;
-    float sigma;
-
-    // The Box-Muller transform.
-    __device__ float2 transform_words(uint32_t radius_word, uint32_t angle_word) const {
-        const auto get_uniform = [](uint32_t word) { return ((word >> 9) + 0.5f) * 0x1p-23f; };
-        const float radius = sigma * sqrtf(-2.0f * logf(get_uniform(radius_word)));
-        float sine, cosine;
-        sincospif(2.0f * get_uniform(angle_word), &sine, &cosine);
-        return {radius * cosine, radius * sine};
-    }
-
-    // Calls `visit(option, noise)` in order.
-    template <typename Visit>
-    __device__ void for_each_option(int option_count, Visit visit) const {
-        constexpr int kLength = DecisionTiles::kDrawLength;
-#pragma unroll 1
-        for (int first_option = 0; first_option < option_count; first_option += kLength) {
-            const uint4 words = generate_words(key, {uint32_t(first_option) / kLength, sample, kNoiseSite, 0});
-            const float2 low = transform_words(words.x, words.y), high = transform_words(words.z, words.w);
-            const float values[kLength] = {low.x, low.y, high.x, high.y};
-#pragma unroll
-            for (int index = 0; index < kLength; ++index) {
-                if (first_option + index < option_count) visit(first_option + index, values[index]);
-            }
-        }
-    }
-};
 
 template <typename T>
 __device__ float compute_sample_reward(const Options<T>& options, const Noise& noise) {

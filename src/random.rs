@@ -13,6 +13,9 @@ pub enum Purpose {
     /// The dropout masks and the logit noise of an item.
     ItemNoise = 8,
     Initialization = 9,
+    GradientNoise = 10,
+    Mixup = 11,
+    SampledTargets = 12,
 }
 
 /// The key of one random stream.
@@ -62,6 +65,14 @@ impl RandomKey {
         (radius * (std::f64::consts::TAU * self.generate_uniform(2 * index + 1)).cos()) as f32
     }
 
+    /// Returns element `index` of a Beta(alpha, alpha) stream. That is a function of Student's t with 2 alpha degrees
+    /// of freedom, which Bailey's polar method draws.
+    pub fn generate_symmetric_beta(self, index: u64, alpha: f64) -> f64 {
+        let cosine = (std::f64::consts::TAU * self.generate_uniform(2 * index + 1)).cos();
+        let ratio = (-(1.0 - self.generate_uniform(2 * index)).ln() / alpha).exp_m1() * cosine * cosine;
+        0.5 + 0.5 * (1.0 + ratio.recip()).sqrt().recip().copysign(cosine)
+    }
+
     /// Returns `count` values, uniform in [-amplitude, amplitude).
     pub fn generate_values(self, count: usize, amplitude: f32) -> Vec<f32> {
         let mut values = vec![0.0; count];
@@ -92,6 +103,19 @@ mod tests {
         let words =
             RandomKey([0xa409_3822, 0x299f_31d0]).generate_words([0x243f_6a88, 0x85a3_08d3, 0x1319_8a2e, 0x0370_7344]);
         assert_eq!(words, [0xd16c_fe09, 0x94fd_cceb, 0x5001_e420, 0x2412_6ea1]);
+    }
+
+    #[test]
+    fn symmetric_beta_has_its_mean_and_variance() {
+        for alpha in [1e-3, 0.2, 1.0, 8.0] {
+            let deviations = (0..20_000).map(|index| RandomKey([1, 2]).generate_symmetric_beta(index, alpha) - 0.5);
+            let [mean, variance] =
+                [1, 2].map(|power| deviations.clone().map(|value| value.powi(power)).sum::<f64>() / 2e4);
+            assert!(
+                mean.abs() < 0.015 && (variance * (8.0 * alpha + 4.0) - 1.0).abs() < 0.04,
+                "{alpha}: {mean}, {variance}"
+            );
+        }
     }
 
     #[test]

@@ -18,6 +18,10 @@ use crate::jobs::opd::run_distillation;
 use crate::jobs::opd::settings::OpdSettings;
 
 #[derive(Args, Debug)]
+#[command(
+    mut_arg("lr", |flag| flag.default_value("1e-6")),
+    mut_arg("weight_decay", |flag| flag.default_value("0.01")),
+)]
 pub struct OpdArguments {
     /// The model to train: a directory, a .pth file or a hub name
     #[arg(long, value_name = "MODEL")]
@@ -79,7 +83,7 @@ impl OpdArguments {
             lmbda: self.lmbda,
             beta: self.beta,
             distill_temperature: self.distill_temperature,
-            training: self.training.create_settings(self.compute.seed)?,
+            training: self.training.create_settings("opd", self.compute.seed)?,
             eval_data: self.training.eval_data,
             eval_fraction: self.training.eval_fraction,
             sample_every: self.sample_every,

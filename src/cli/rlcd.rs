@@ -14,6 +14,7 @@ use crate::formats::dtype::StorageDType;
 use crate::jobs::rlcd::metrics::BestMetric;
 use crate::jobs::rlcd::settings::{ObjectiveName, RlcdSettings};
 use crate::jobs::rlcd::{run_evaluation, run_training};
+use crate::train::optimizer::OptimizerKind;
 use crate::train::push::parse_repository;
 use crate::train::schedule::Schedule;
 
@@ -26,9 +27,10 @@ const ONE_CYCLE: Schedule =
     mut_arg("batch_size", |flag| flag.alias("batch").default_value("16").help("Records per micro-batch")),
     mut_arg("lr", |flag| flag.default_value("1e-5")),
     mut_arg("seed", |flag| flag.default_value("0")),
-    mut_arg("scheduler", |flag| flag.default_value("onecycle").value_parser(parse_schedule).help(
-        "onecycle[:pct_start=0.1,div_factor=10,final_div_factor=100,cycle_momentum=true], or another schedule of docs/runs.md"
-    )),
+    mut_arg("scheduler", |flag| flag.value_parser(parse_schedule).help(format!(
+        "{} [default: {ONE_CYCLE}]", Schedule::join_names()
+    ))),
+    mut_arg("weight_decay", |flag| flag.default_value("0.01")),
     mut_arg("out", |flag| flag.alias("save")),
     mut_arg("push", |flag| flag.help("Uploads the best model to this hub repository, which is created as a private one")),
     mut_arg("log_every", |flag| flag.alias("report").default_value("200").help("Steps between progress lines")),
@@ -124,7 +126,11 @@ impl RlcdArguments {
             self.training.out = None;
         }
         let (run_path, mode) = self.training.select_run_directory("rlcd")?;
-        let mut training = self.training.create_settings(self.compute.seed)?;
+        let is_schedule_free = matches!(self.training.optimizer, Some(OptimizerKind::ScheduleFree { .. }));
+        if self.training.recipe.is_none() && !is_schedule_free {
+            self.training.scheduler.get_or_insert(ONE_CYCLE);
+        }
+        let mut training = self.training.create_settings("rlcd", self.compute.seed)?;
         if let Some(push) = &mut training.push {
             push.prefers_best = true;
         }

@@ -13,6 +13,7 @@ use crate::formats::json::{self, JsonObject};
 use crate::jobs::supervised::run_training;
 use crate::jobs::supervised::settings::{DataSettings, JobKind, SupervisedSettings};
 use crate::model::initialization::{Architecture, ModelSize};
+use crate::train::algorithm::find_algorithm;
 
 const DEFAULT_MAX_SEQ_LEN: usize = 1024;
 
@@ -56,6 +57,7 @@ impl SequenceArguments {
             eval_fraction: 0.0,
             block_size: self.block_size,
             stride: self.stride.unwrap_or(self.block_size),
+            is_shortest_first: None,
             max_seq_len: self.max_seq_len.unwrap_or(DEFAULT_MAX_SEQ_LEN),
         })
     }
@@ -73,6 +75,7 @@ impl SequenceArguments {
 #[derive(Args, Debug)]
 #[command(
     mut_arg("batch_size", |flag| flag.default_value("8").help("Sequences, or pairs, per micro-batch")),
+    mut_arg("weight_decay", |flag| flag.help("Applies to every tensor [default: the optimizer's; 0.01 for adamw]")),
     mut_arg("log_every", |flag| flag.default_value("25").help("Steps between progress lines")),
     mut_arg("eval_fraction", |flag| flag.help("The fraction at the end of --data to hold out [default: 0]")),
 )]
@@ -81,6 +84,9 @@ pub struct SharedArguments {
     pub sequences: SequenceArguments,
     #[command(flatten)]
     pub training: TrainingArguments,
+    /// The frozen model of --algorithm distillation
+    #[arg(long, value_name = "MODEL", help_heading = "Model")]
+    teacher: Option<String>,
     /// The dtype of final/: float32, bfloat16 or float16; 16 bits round small updates away
     #[arg(long, value_name = "DTYPE", default_value = "float32", help_heading = "Run")]
     save_dtype: StorageDType,
@@ -91,7 +97,7 @@ pub struct SharedArguments {
 impl SharedArguments {
     /// `adjust` adds the job's own settings.
     fn run(self, job: JobKind, adjust: impl FnOnce(&mut SupervisedSettings) -> Result<()>) -> Result<()> {
-        let Self { sequences, training, save_dtype, compute } = self;
+        let Self { sequences, training, teacher, save_dtype, compute } = self;
         let (run_path, mode) = training.select_run_directory(job.get_name())?;
         let (eval_data, eval_fraction) = (training.eval_data.clone(), training.eval_fraction.unwrap_or(0.0));
         let mut settings = SupervisedSettings {
@@ -101,10 +107,16 @@ impl SharedArguments {
             overrides: sequences.model_options.collect_overrides(),
             data: DataSettings { eval_data, eval_fraction, ..sequences.create_settings(job)? },
             text: sequences.template.create_settings(&sequences.model_options),
+            teacher,
             dpo_beta: None,
-            training: training.create_settings(compute.seed)?,
+            training: training.create_settings(job.get_name(), compute.seed)?,
             save_dtype,
         };
+        let algorithms = settings.training.optimizer.algorithms;
+        if settings.teacher.is_some() != find_algorithm!(algorithms, Distillation {}).is_some() {
+            bail!(UsageError("--algorithm distillation and --teacher need each other".to_owned()));
+        }
+        settings.data.is_shortest_first = find_algorithm!(algorithms, DifficultyCurriculum { easy_first });
         adjust(&mut settings)?;
         let report = run_training(&compute.open_device()?, &settings, &run_path, mode)?;
         if job == JobKind::Pretrain {
@@ -116,7 +128,7 @@ impl SharedArguments {
 }
 
 #[derive(Args, Debug)]
-#[command(mut_arg("lr", |flag| flag.default_value("1e-3")))]
+#[command(mut_arg("lr", |flag| flag.help("The peak learning rate [default: the optimizer's; 1e-3 for adamw]")))]
 pub struct PretrainArguments {
     #[command(flatten)]
     pub shared: SharedArguments,
@@ -163,6 +175,7 @@ impl SftArguments {
 }
 
 #[derive(Args, Debug)]
+#[command(mut_arg("lr", |flag| flag.default_value("1e-6")), mut_arg("teacher", |flag| flag.hide(true)))]
 pub struct DpoArguments {
     /// The factor on the log-ratios; a higher one keeps the model closer to its initial weights
     #[arg(long, value_name = "BETA", default_value_t = 0.1, value_parser = parse_positive)]

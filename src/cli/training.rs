@@ -3,16 +3,19 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 
 use super::UsageError;
 use super::arguments::{parse_count, parse_fraction, parse_non_negative};
 use crate::console::print_notice;
+use crate::train::algorithm::{Algorithm, Algorithms, Recipe, find_algorithm};
 use crate::train::optimizer::{OptimizerKind, OptimizerSettings};
 use crate::train::push::{PushSettings, parse_repository};
 use crate::train::schedule::Schedule;
 use crate::train::{FINAL_NAME, StartMode, TrainSettings};
+
+const CHOICE: &str = "NAME[:key=value,...]";
 
 #[derive(Args, Clone, Debug)]
 #[command(next_help_heading = "Training")]
@@ -20,9 +23,9 @@ pub struct TrainingArguments {
     /// Data rows per micro-batch
     #[arg(long, value_name = "N", default_value_t = 2, value_parser = parse_count)]
     pub batch_size: usize,
-    /// Micro-batches per optimizer step
-    #[arg(long, value_name = "N", default_value_t = 1, value_parser = parse_count)]
-    pub accumulation_steps: usize,
+    /// Micro-batches per optimizer step [default: 1]
+    #[arg(long, value_name = "N", value_parser = parse_count)]
+    pub accumulation_steps: Option<usize>,
     /// Passes over the data [default: 1, or as many as --max-steps needs]
     #[arg(long, value_name = "N", value_parser = parse_count)]
     pub epochs: Option<usize>,
@@ -33,26 +36,31 @@ pub struct TrainingArguments {
     #[arg(long)]
     pub no_shuffle: bool,
     /// The peak learning rate
-    #[arg(long, default_value = "1e-6", value_parser = parse_non_negative)]
-    pub lr: f64,
+    #[arg(long, value_parser = parse_non_negative)]
+    pub lr: Option<f64>,
     /// The factor on the learning rate of the token embedding
     #[arg(long, value_name = "FACTOR", default_value_t = 1.0, value_parser = parse_non_negative)]
     pub embedding_lr_scale: f64,
-    /// adamw[:eps=1e-8] or sgd[:dampening=0,nesterov=false]
-    #[arg(long, value_name = "NAME[:key=value,...]", default_value = "adamw", value_parser = OptimizerKind::parse)]
-    pub optimizer: OptimizerKind,
-    /// The momentum of sgd [default: 0.9]
+    #[arg(long, value_name = CHOICE, value_parser = OptimizerKind::parse)]
+    #[arg(help = format!("{} [default: adamw]", OptimizerKind::join_names()))]
+    pub optimizer: Option<OptimizerKind>,
+    /// The momentum of sgd, rmsprop, muon or shampoo [default: the optimizer's]
     #[arg(long, value_parser = parse_fraction)]
     pub momentum: Option<f64>,
-    /// The decay rates of adamw's moments [default: 0.9,0.999]
+    /// The decay rates of the moments [default: the optimizer's; 0.9,0.999 for adamw]
     #[arg(long, value_name = "B1,B2", value_parser = parse_betas)]
     pub betas: Option<[f64; 2]>,
     /// Applies to every tensor
-    #[arg(long, value_name = "RATE", default_value_t = 0.01, value_parser = parse_non_negative)]
-    pub weight_decay: f64,
-    #[arg(long, value_name = "NAME[:key=value,...]", default_value = "cosine", value_parser = Schedule::parse)]
-    #[arg(help = Schedule::join_names())]
-    pub scheduler: Schedule,
+    #[arg(long, value_name = "RATE", value_parser = parse_non_negative)]
+    pub weight_decay: Option<f64>,
+    #[arg(long, value_name = CHOICE, value_parser = Schedule::parse)]
+    #[arg(help = format!("{} [default: cosine]", Schedule::join_names()))]
+    pub scheduler: Option<Schedule>,
+    #[arg(long, value_name = CHOICE, help = format!("{}; may be repeated", Algorithm::join_names()))]
+    pub algorithm: Vec<String>,
+    /// An optimizer, a schedule and algorithms; other flags take precedence
+    #[arg(long, value_name = "NAME")]
+    pub recipe: Option<Recipe>,
     /// Steps of linear warm-up
     #[arg(long, value_name = "N", default_value_t = 0)]
     pub warmup_steps: usize,
@@ -99,46 +107,26 @@ pub struct TrainingArguments {
 }
 
 impl TrainingArguments {
-    pub fn create_settings(&self, seed: u64) -> Result<TrainSettings> {
+    pub fn create_settings(&self, job: &str, seed: u64) -> Result<TrainSettings> {
         if !self.eval_data.is_empty() && self.eval_fraction.is_some_and(|fraction| fraction > 0.0) {
             bail!(UsageError("--eval-data and --eval-fraction both select the held-out rows; pass one".to_owned()));
         }
-        match self.optimizer {
-            OptimizerKind::AdamW { .. } if self.momentum.is_some() => print_notice("adamw ignores --momentum"),
-            OptimizerKind::Sgd { .. } if self.betas.is_some() => print_notice("sgd ignores --betas"),
-            _ => {}
-        }
-        if let Schedule::OneCycle { cycle_momentum, .. } = self.scheduler {
-            if self.warmup_steps > 0 {
-                print_notice("onecycle ignores --warmup-steps; its option pct_start sets the warm-up");
-            }
-            if cycle_momentum && (self.betas.is_some() || self.momentum.is_some()) {
-                print_notice(
-                    "onecycle replaces the first beta and the momentum; onecycle:cycle_momentum=false keeps them",
-                );
-            }
-        }
-        let defaults = OptimizerSettings::create_adamw(self.lr);
-        let optimizer = OptimizerSettings {
-            kind: self.optimizer,
-            embedding_lr_scale: self.embedding_lr_scale,
-            betas: self.betas.unwrap_or(defaults.betas),
-            momentum: self.momentum.unwrap_or(defaults.momentum),
-            weight_decay: self.weight_decay,
-            grad_clip: self.grad_clip,
-            ..defaults
-        };
-        optimizer.create_rule().map_err(|error| UsageError(error.to_string()))?;
+        let (optimizer, schedule) = self.select_method(job, seed).map_err(|error| UsageError(format!("{error:#}")))?;
+        self.report_ignored_flags(&optimizer, schedule);
+        let algorithms = optimizer.algorithms;
         let max_steps = Some(self.max_steps).filter(|&count| count > 0);
         Ok(TrainSettings {
             batch_size: self.batch_size,
-            accumulation_steps: self.accumulation_steps,
+            accumulation_steps: self
+                .accumulation_steps
+                .or(find_algorithm!(algorithms, GradientAccumulation { steps }))
+                .unwrap_or(1),
             epochs: self.epochs.or(max_steps.is_none().then_some(1)),
             max_steps,
-            no_shuffle: self.no_shuffle,
+            no_shuffle: self.no_shuffle || find_algorithm!(algorithms, DifficultyCurriculum {}).is_some(),
             seed,
             optimizer,
-            schedule: self.scheduler,
+            schedule,
             warmup_steps: self.warmup_steps,
             log_every: self.log_every,
             eval_every: self.eval_every,
@@ -151,6 +139,52 @@ impl TrainingArguments {
                 allows_public: self.push_public,
             }),
         })
+    }
+
+    fn select_method(&self, job: &str, seed: u64) -> Result<(OptimizerSettings, Schedule)> {
+        let (optimizer_name, schedule_name, algorithm_names) = self.recipe.unwrap_or(Recipe::Vanilla).get_names();
+        let kind = self.optimizer.map_or_else(|| OptimizerKind::parse(optimizer_name), Ok)?;
+        let is_constant = matches!(kind, OptimizerKind::ScheduleFree { .. }) && schedule_name == "cosine";
+        let schedule =
+            self.scheduler.unwrap_or(if is_constant { Schedule::Constant } else { Schedule::parse(schedule_name)? });
+        let texts = algorithm_names.iter().copied().chain(self.algorithm.iter().map(String::as_str));
+        let (algorithms, defaults) =
+            (Algorithms::parse(texts, self.grad_clip).context("--algorithm")?, OptimizerSettings::new(kind));
+        let optimizer = OptimizerSettings {
+            learning_rate: self.lr.unwrap_or(defaults.learning_rate),
+            embedding_lr_scale: self.embedding_lr_scale,
+            betas: self.betas.unwrap_or(defaults.betas),
+            momentum: self.momentum.unwrap_or(defaults.momentum),
+            weight_decay: self.weight_decay.unwrap_or(defaults.weight_decay),
+            grad_clip: find_algorithm!(algorithms, GradientClip { max_norm }).unwrap_or(self.grad_clip),
+            kind,
+            algorithms,
+            seed,
+        };
+        optimizer.check()?;
+        check_job(job, &optimizer).map(|()| (optimizer, schedule))
+    }
+
+    fn report_ignored_flags(&self, optimizer: &OptimizerSettings, schedule: Schedule) {
+        let OptimizerSettings { kind, .. } = *optimizer;
+        for (flag, is_ignored) in [
+            ("momentum", self.momentum.is_some() && !kind.uses_momentum()),
+            ("betas", self.betas.is_some() && !kind.uses_betas()),
+        ] {
+            if is_ignored {
+                print_notice(format_args!("{} ignores --{flag}", kind.get_name()));
+            }
+        }
+        if let Schedule::OneCycle { cycle_momentum, .. } = schedule {
+            if self.warmup_steps > 0 {
+                print_notice("onecycle ignores --warmup-steps; its option pct_start sets the warm-up");
+            }
+            if cycle_momentum && (self.betas.is_some() || self.momentum.is_some()) {
+                print_notice(
+                    "onecycle replaces the first beta and the momentum; onecycle:cycle_momentum=false keeps them",
+                );
+            }
+        }
     }
 
     /// Returns the run directory, and how the run starts in it.
@@ -166,6 +200,31 @@ impl TrainingArguments {
         };
         Ok((self.out.clone().unwrap_or_else(|| create_run_path(job)), mode))
     }
+}
+
+/// Rejects an algorithm or an optimizer that `job` does not have.
+fn check_job(job: &str, optimizer: &OptimizerSettings) -> Result<()> {
+    const CROSS_ENTROPY_JOBS: &[&str] = &["pretrain", "sft"];
+    let list_jobs = |algorithm: Algorithm| -> Option<(&str, &[&str])> {
+        let jobs: &[&str] = match algorithm {
+            Algorithm::LabelSmoothing { .. } | Algorithm::ZLoss { .. } | Algorithm::Distillation { .. } => {
+                CROSS_ENTROPY_JOBS
+            }
+            Algorithm::Mixup { .. } | Algorithm::Curriculum { .. } | Algorithm::DifficultyCurriculum { .. } => {
+                &["pretrain"]
+            }
+            Algorithm::ActivationCheckpointing => &["pretrain", "sft", "dpo", "opd"],
+            // At other weights, opd would sample other rollouts.
+            Algorithm::Sam { .. } => &["pretrain", "sft", "dpo", "rlcd"],
+            _ => return None,
+        };
+        Some((algorithm.get_name(), jobs))
+    };
+    let sophia = matches!(optimizer.kind, OptimizerKind::Sophia { .. }).then_some(("sophia", CROSS_ENTROPY_JOBS));
+    for (name, jobs) in optimizer.algorithms.iter().filter_map(list_jobs).chain(sophia) {
+        ensure!(jobs.contains(&job), "{name} does not apply to {job}, only to {}", jobs.join(", "));
+    }
+    Ok(())
 }
 
 /// Pushes the result of a finished run, even one that had finished before `--resume`, and prints the model's path.

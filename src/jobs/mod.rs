@@ -3,6 +3,7 @@
 pub mod generate;
 mod held_out;
 pub mod opd;
+mod passes;
 pub mod rlcd;
 pub mod sampling;
 pub mod supervised;

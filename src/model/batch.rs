@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use crate::backend::DType::F32;
-use crate::backend::operations::{GatherRows, NO_ROW, ScatterAddRows, Sequences};
+use crate::backend::operations::{GatherRows, MapElements, NO_ROW, ScatterAddRows, Sequences};
 use crate::backend::{DType, Device, Tensor};
 
 /// Returns the rows `indices` of `input` in `dtype`, which is that of `input` or float32.
@@ -17,6 +17,8 @@ pub struct PackedBatch {
     pub(super) host_token_ids: Vec<u32>,
     token_ids: Tensor,
     pub(super) sequences: Sequences,
+    /// Other tokens of the same lengths, and their share in each embedding.
+    pub mixture: Option<(Box<PackedBatch>, f64)>,
 }
 
 impl PackedBatch {
@@ -24,7 +26,7 @@ impl PackedBatch {
     pub fn upload(device: &Device, token_ids: Vec<u32>, lengths: impl IntoIterator<Item = usize>) -> Result<Self> {
         let sequences = Sequences::upload(device, lengths)?;
         assert_eq!(token_ids.len(), sequences.token_count(), "lengths do not add up to the number of tokens");
-        Ok(Self { token_ids: device.upload_rows(&token_ids)?, host_token_ids: token_ids, sequences })
+        Ok(Self { token_ids: device.upload_rows(&token_ids)?, host_token_ids: token_ids, sequences, mixture: None })
     }
 
     pub fn token_count(&self) -> usize {
@@ -35,11 +37,21 @@ impl PackedBatch {
     pub(super) fn embed(&self, device: &Device, embedding: &Tensor) -> Result<Tensor> {
         let vocab_size = embedding.row_count();
         assert!(self.host_token_ids.iter().all(|&id| (id as usize) < vocab_size), "a token id exceeds {vocab_size}");
-        gather_rows(device, F32, embedding, &self.token_ids)
+        let rows = gather_rows(device, F32, embedding, &self.token_ids)?;
+        if let Some((other, share)) = &self.mixture {
+            MapElements::create_average(&rows, 1.0 - share, &[&other.embed(device, embedding)?]).run(device)?;
+        }
+        Ok(rows)
     }
 
-    /// The backward pass of `embed`: adds to `embedding_gradient`.
+    /// The backward pass of `embed`: adds to `embedding_gradient`, and may overwrite `gradient`.
     pub(super) fn backpropagate(&self, device: &Device, embedding_gradient: &Tensor, gradient: &Tensor) -> Result<()> {
+        if let Some((other, share)) = &self.mixture {
+            let other_gradient = &device.allocate_scratch(F32, gradient.row_count(), gradient.column_count())?;
+            MapElements::new(other_gradient, *share, &[gradient]).run(device)?;
+            other.backpropagate(device, embedding_gradient, other_gradient)?;
+            MapElements::new(gradient, 1.0 - share, &[gradient]).run(device)?;
+        }
         let mut pairs: Vec<[u32; 2]> = self.host_token_ids.iter().zip(0..).map(|(&id, row)| [id, row]).collect();
         pairs.sort_unstable();
         let pairs = &device.upload_rows(&pairs)?;

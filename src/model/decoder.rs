@@ -115,19 +115,35 @@ impl Decoder {
         mut consume_activations: impl FnMut(usize, LayerActivations) -> Result<()>,
     ) -> Result<Residual> {
         let mut residual = Residual { stream: batch.embed(device, &self.weights.embedding)?, branch: None };
-        for (index, layer) in self.weights.layers.iter().enumerate() {
+        for index in 0..self.config.layer_count {
             self.offloaded_layers.as_ref().map_or(Ok(()), |layers| layers.fetch_layer(device, index))?;
-            let (attention_residual, input) = self.get_norm(&layer.attention_norm).forward(device, residual)?;
-            let settings = self.get_attention(layer, batch);
-            let (branch, attention) = attention::forward(device, layer, settings, input, is_training)?;
-            residual = Residual { stream: attention_residual.clone(), branch: Some(branch) };
-            let (mlp_residual, input) = self.get_norm(&layer.mlp_norm).forward(device, residual)?;
             let statistics = router_statistics.and_then(|statistics| self.get_moe_row(statistics, index));
-            let (branch, mlp) = mlp::forward(device, layer, GateKind::Silu, input, statistics.as_ref())?;
-            residual = Residual { stream: mlp_residual.clone(), branch: Some(branch) };
-            consume_activations(index, LayerActivations { attention_residual, attention, mlp_residual, mlp })?;
+            let (branch, activations) =
+                self.run_layer(device, batch, index, residual, statistics.as_ref(), is_training)?;
+            residual = Residual { stream: activations.mlp_residual.clone(), branch: Some(branch) };
+            consume_activations(index, activations)?;
         }
         Ok(residual)
+    }
+
+    /// Returns the output of the layer's MLP, which the next norm adds to `mlp_residual`.
+    fn run_layer(
+        &self,
+        device: &Device,
+        batch: &PackedBatch,
+        index: usize,
+        residual: Residual,
+        router_statistics: Option<&Tensor>,
+        is_training: bool,
+    ) -> Result<(Tensor, LayerActivations)> {
+        let layer = &self.weights.layers[index];
+        let (attention_residual, input) = self.get_norm(&layer.attention_norm).forward(device, residual)?;
+        let (branch, attention) =
+            attention::forward(device, layer, self.get_attention(layer, batch), input, is_training)?;
+        let residual = Residual { stream: attention_residual.clone(), branch: Some(branch) };
+        let (mlp_residual, input) = self.get_norm(&layer.mlp_norm).forward(device, residual)?;
+        let (branch, mlp) = mlp::forward(device, layer, GateKind::Silu, input, router_statistics)?;
+        Ok((branch, LayerActivations { attention_residual, attention, mlp_residual, mlp }))
     }
 
     fn get_norm<'a>(&self, weight: &'a Tensor) -> NormLayer<'a> {
@@ -157,11 +173,18 @@ pub struct TrainableDecoder {
     pub decoder: Decoder,
     pub parameters: TrainableParameters,
     pub gradients: DecoderWeights,
+    /// `forward` keeps only each layer's input, and `backward` runs the layer again.
+    pub recomputes_layers: bool,
+}
+
+enum SavedLayer {
+    Activations(Box<LayerActivations>),
+    Input(Tensor),
 }
 
 /// What `TrainableDecoder::backward` needs from the forward pass.
 pub struct Activations {
-    layers: Vec<LayerActivations>,
+    layers: Vec<SavedLayer>,
     final_residual: Tensor,
     probability_gradients: Option<Tensor>,
 }
@@ -179,7 +202,7 @@ impl TrainableDecoder {
         let parameters = TrainableParameters::load(device, layout.clone(), 0..layout.element_count, read_parameter)?;
         let gradients = layout.create_views(config, &parameters.gradient);
         let decoder = Decoder::new(device, config, max_length, layout, parameters.operands.clone())?;
-        Ok(Self { decoder, parameters, gradients })
+        Ok(Self { decoder, parameters, gradients, recomputes_layers: false })
     }
 
     pub fn get_head(&self) -> OutputHead<'_> {
@@ -201,7 +224,10 @@ impl TrainableDecoder {
         let statistics = statistics.transpose()?;
         let mut layers = Vec::with_capacity(decoder.config.layer_count);
         let residual = decoder.run_layers(device, batch, statistics.as_ref(), true, |_, activations| {
-            layers.push(activations);
+            layers.push(match self.recomputes_layers {
+                true => SavedLayer::Input(activations.attention_residual),
+                false => SavedLayer::Activations(Box::new(activations)),
+            });
             Ok(())
         })?;
         let (final_residual, hidden) = decoder.get_norm(&decoder.weights.final_norm).forward(device, residual)?;
@@ -236,6 +262,12 @@ impl TrainableDecoder {
         let mut gradient =
             backpropagate_norm(hidden_gradient, final_residual, &decoder.weights.final_norm, &gradients.final_norm)?;
         for (index, saved) in layers.into_iter().enumerate().rev() {
+            let saved = match saved {
+                SavedLayer::Activations(activations) => *activations,
+                SavedLayer::Input(stream) => {
+                    decoder.run_layer(device, batch, index, Residual { stream, branch: None }, None, true)?.1
+                }
+            };
             let pair @ (layer, gradients) = (&decoder.weights.layers[index], &gradients.layers[index]);
             let probability_gradient = probability_gradients.as_ref().and_then(|rows| decoder.get_moe_row(rows, index));
             gradient = mlp::backward(device, pair, saved.mlp, &gradient, probability_gradient.as_ref())?;

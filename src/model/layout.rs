@@ -99,7 +99,7 @@ impl ParameterLayout {
         Self { parameters: parameters.collect(), element_count: range.len() }
     }
 
-    pub(super) fn add_group(&mut self, tensors: impl IntoIterator<Item = (String, Vec<usize>)>) {
+    pub fn add_group(&mut self, tensors: impl IntoIterator<Item = (String, Vec<usize>)>) {
         for (name, shape) in tensors {
             let range = self.element_count..self.element_count + shape.iter().product::<usize>();
             self.element_count = range.end;

@@ -7,7 +7,7 @@ use anyhow::Result;
 
 use super::layout::{Parameter, ParameterLayout};
 use crate::backend::DType::{F32, U32};
-use crate::backend::operations::{FillZero, UsedRows};
+use crate::backend::operations::{FillZero, MapElements, UsedRows};
 use crate::backend::{DType, Device, Tensor};
 
 /// Returns a flat buffer: one row of zeros, outside the arena.
@@ -66,6 +66,18 @@ impl TrainableParameters {
     /// Returns `operands` if it is a copy of `master`.
     pub fn get_operand_copy(&self) -> Option<&Tensor> {
         Some(&self.operands).filter(|operands| operands.dtype() != F32)
+    }
+
+    /// Returns the part of `master` that has the layout of `gradient`.
+    pub fn get_trained_weights(&self) -> Tensor {
+        self.master.slice_columns(self.trained_range.clone())
+    }
+
+    /// Makes `operands` follow a change of the trained weights.
+    pub fn refresh_operands(&self, device: &Device) -> Result<()> {
+        let Some(copy) = self.get_operand_copy() else { return Ok(()) };
+        MapElements::new(&copy.slice_columns(self.trained_range.clone()), 1.0, &[&self.get_trained_weights()])
+            .run(device)
     }
 
     /// Returns the layout of `gradient`, which is also that of an optimizer's state.

@@ -9,7 +9,7 @@ use crate::random::{Purpose, RandomKey};
 pub struct StepRecords<'a> {
     /// From 1.
     pub step: usize,
-    pub is_last_step: bool,
+    pub step_count: usize,
     /// Record indices, by micro-batch.
     pub micro_batches: Vec<&'a [usize]>,
 }
@@ -70,6 +70,6 @@ impl BatchPlan {
         let start = (step - 1) % self.steps_per_epoch * self.records_per_step;
         let end = self.order.len().min(start + self.records_per_step);
         let micro_batches = self.order[start..end].chunks(self.batch_size).collect();
-        StepRecords { step, is_last_step: step == self.step_count, micro_batches }
+        StepRecords { step, step_count: self.step_count, micro_batches }
     }
 }

@@ -90,11 +90,8 @@ impl Checkpoint {
 
 /// Returns each file's name, its buffer and that buffer's layout, the weights first.
 fn list_buffers<'a>(optimizer: &'a Optimizer) -> impl Iterator<Item = (String, &'a Tensor, ParameterLayout)> {
-    let Optimizer { parameters, state, .. } = optimizer;
-    let state = state
-        .iter()
-        .zip(1..)
-        .map(|(buffer, index)| (format!("optimizer-{index}.safetensors"), buffer, parameters.create_trained_layout()));
+    let (parameters, state) = (optimizer.parameters, optimizer.list_state().zip(1..));
+    let state = state.map(|((buffer, layout), index)| (format!("optimizer-{index}.safetensors"), buffer, layout));
     once((SAFETENSORS_NAME.to_owned(), &parameters.master, parameters.layout.clone())).chain(state)
 }
 

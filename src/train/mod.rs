@@ -1,5 +1,6 @@
 //! The training loop that every job shares: batches, the optimizer, schedules, logs and checkpoints.
 
+pub mod algorithm;
 mod artifact;
 mod batches;
 mod checkpoint;
@@ -25,7 +26,7 @@ use self::optimizer::{Optimizer, OptimizerSettings};
 use self::push::PushSettings;
 pub use self::record::{InputFile, RunRecord};
 pub use self::report::write_report;
-pub use self::run_directory::{BEST_NAME, FINAL_NAME, PreparedRun, RunDirectory, StartMode};
+pub use self::run_directory::{BEST_NAME, FINAL_NAME, LAST_NAME, PreparedRun, RunDirectory, StartMode};
 use self::schedule::Schedule;
 pub use self::signals::Interrupted;
 pub use self::trainer::{read_evaluations, record_evaluation, train};
@@ -98,10 +99,14 @@ pub trait Job {
     }
     /// Queues the gradient of the step's loss, without waiting for it.
     fn accumulate_gradient(&mut self, records: &StepRecords) -> Result<PendingStep>;
+    /// Queues the gradient of the mean cross-entropy on targets that the model samples, and returns their number.
+    fn accumulate_sampled_gradient(&mut self, _records: &StepRecords) -> Result<usize> {
+        anyhow::bail!("this job has no targets to sample")
+    }
     /// Returns `None` if no record is held out.
     fn evaluate(&mut self, step: usize) -> Result<Option<Evaluation>>;
-    /// Writes the current model into an empty directory, and syncs its files.
-    fn save_model(&self, directory: &Path, is_final: bool) -> Result<()>;
+    /// Writes the current model into an empty directory, which becomes `name` in the run, and syncs its files.
+    fn save_model(&self, directory: &Path, name: &str) -> Result<()>;
     /// Returns the names and contents of the files that a model directory has beside float32 weights.
     fn get_model_files(&self) -> Vec<(String, Vec<u8>)>;
     /// Returns whether a step that is due for evaluation also writes a checkpoint.

@@ -27,6 +27,7 @@ pub fn write_report(run_path: &Path, settings: &TrainSettings, config: &JsonObje
         ("eval_loss", get_column("eval_loss").next_back().cloned().into()),
         ("optimizer", settings.optimizer.kind.to_string().into()),
         ("scheduler", settings.schedule.to_string().into()),
+        ("algorithms", settings.optimizer.algorithms.iter().map(|algorithm| algorithm.to_string()).collect()),
         ("config", config.clone().into()),
     ]);
     write_file(&path, json::format_object(&report)).map(|()| report)

@@ -2,7 +2,6 @@
 
 use std::fs::{self, File, TryLockError};
 use std::io::{self, ErrorKind};
-use std::iter::once;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -18,6 +17,7 @@ use crate::formats::atomic::write_file;
 const RECORD_NAME: &str = "run.json";
 const LOCK_NAME: &str = ".lock";
 pub const FINAL_NAME: &str = "final";
+pub const LAST_NAME: &str = "last";
 pub const BEST_NAME: &str = "best";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -102,7 +102,7 @@ impl RunDirectory {
             return read_versioned(&path).map(Some).with_context(describe);
         }
         let is_reserved = |name: &&String| {
-            LOG_NAMES.iter().chain(&[FINAL_NAME, BEST_NAME, REPORT_NAME]).any(|reserved| reserved == name)
+            LOG_NAMES.iter().chain(&[FINAL_NAME, BEST_NAME, LAST_NAME, REPORT_NAME]).any(|reserved| reserved == name)
                 || parse_checkpoint_name(name).is_some()
         };
         if let Some(name) = list_names(&self.path)?.iter().find(is_reserved) {
@@ -210,7 +210,7 @@ impl PreparedRun {
         remove_partial_entries(path)?;
         let is_stale = |step: usize| checkpoint.as_ref().is_none_or(|checkpoint| step > checkpoint.step);
         let stale_paths = list_checkpoints(path)?.into_iter().filter(|(step, _)| is_stale(*step)).map(|(_, path)| path);
-        for stale_path in once(path.join(FINAL_NAME)).chain(stale_paths) {
+        for stale_path in [FINAL_NAME, LAST_NAME].map(|name| path.join(name)).into_iter().chain(stale_paths) {
             if let StartMode::ResumeFrom(source) = &directory.mode
                 && Manifest::read(&stale_path).is_ok()
             {

@@ -1,6 +1,5 @@
 //! The syntax `NAME[:key=value,...]` of `--optimizer`, `--scheduler` and `--algorithm`.
 
-use std::fmt::Display;
 use std::str::FromStr;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -71,16 +70,39 @@ pub fn format_choice(name: &str, options: &[(&str, Option<String>)]) -> String {
     if options.is_empty() { name.to_owned() } else { format!("{name}:{}", options.join(",")) }
 }
 
-pub trait OptionValue: FromStr + Display + Copy {
+pub trait OptionValue: FromStr + Copy {
     /// `None` omits the option. A resume compares this text with what an earlier version wrote.
-    fn format_value(self) -> Option<String> {
-        Some(self.to_string())
+    fn format_value(self) -> Option<String>;
+}
+
+macro_rules! format_plainly {
+    ($($type:ty),*) => {
+        $(impl OptionValue for $type {
+            fn format_value(self) -> Option<String> {
+                Some(self.to_string())
+            }
+        })*
+    };
+}
+format_plainly!(f64, usize, bool);
+
+/// A flag that is written only if it is set.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RareFlag(pub bool);
+
+impl FromStr for RareFlag {
+    type Err = std::str::ParseBoolError;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        text.parse().map(Self)
     }
 }
 
-impl OptionValue for f64 {}
-impl OptionValue for usize {}
-impl OptionValue for bool {}
+impl OptionValue for RareFlag {
+    fn format_value(self) -> Option<String> {
+        self.0.then(|| self.0.to_string())
+    }
+}
 
 impl OptionValue for f32 {
     fn format_value(self) -> Option<String> {
@@ -92,9 +114,14 @@ impl OptionValue for f32 {
 pub struct Constraint<T>(pub fn(T) -> bool, pub &'static str);
 
 pub const FLAG: Constraint<bool> = Constraint(|_| true, "true or false");
-pub const COUNT: Constraint<usize> = Constraint(|value| value > 0, "an integer above 0");
+pub const COUNT: Constraint<usize> = Constraint(|value| (1..=1 << 30).contains(&value), "an integer from 1 to 2^30");
+pub const RARE_FLAG: Constraint<RareFlag> = Constraint(|_| true, FLAG.1);
 pub const FRACTION: Constraint<f64> = Constraint(|value| (0.0..=1.0).contains(&value), "a number from 0 to 1");
 pub const POSITIVE: Constraint<f64> = Constraint(|value| value > 0.0 && (value as f32).is_normal(), "a number above 0");
+pub const NON_NEGATIVE: Constraint<f64> =
+    Constraint(|value| value >= 0.0 && (value as f32).is_finite(), "a number of at least 0");
+pub const DECAY_RATE: Constraint<f64> =
+    Constraint(|value| (0.0..1.0).contains(&value), "a number of at least 0 and below 1");
 /// At 0, a parameter with no gradient would become 0 / 0.
 pub const EPSILON: Constraint<f32> = Constraint(|value| value > 0.0 && value.is_normal(), "a number above 0");
 

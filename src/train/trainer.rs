@@ -5,14 +5,15 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
 
+use super::algorithm::find_algorithm;
 use super::artifact::{Manifest, StagingDirectory};
 use super::batches::BatchPlan;
 use super::checkpoint::{CheckpointWriter, format_checkpoint_name};
 use super::logs::{LOG_NAMES, Logs, read_rows};
-use super::optimizer::Optimizer;
+use super::optimizer::{Optimizer, WeightSelection};
 use super::progress::Progress;
 use super::push::Pusher;
-use super::run_directory::{BEST_NAME, FINAL_NAME, PreparedRun};
+use super::run_directory::{BEST_NAME, FINAL_NAME, LAST_NAME, PreparedRun};
 use super::signals::{Interrupted, StopRequest};
 use super::{Job, Metrics, TrainSettings, create_metrics, finish_step};
 use crate::console::{print_line, print_warning};
@@ -25,7 +26,12 @@ pub fn train(job: &mut dyn Job, optimizer: &Optimizer, settings: &TrainSettings,
     let mut plan = BatchPlan::new(settings, job.get_record_count())?;
     let step = run.checkpoint.as_ref().map_or(0, |checkpoint| checkpoint.step);
     job.prepare_steps(&mut plan, step)?;
-    let update_count = (1..=step).filter(|&step| job.has_loss(&plan.select_records(step))).count();
+    for step in 1..=step {
+        if job.has_loss(&plan.select_records(step)) {
+            let (learning_rate, momentum) = compute_schedule(settings, step, plan.step_count());
+            optimizer.advance_scalars(optimizer.get_update_count() + 1, learning_rate, momentum);
+        }
+    }
     if let Some(checkpoint) = &run.checkpoint {
         checkpoint.restore(optimizer)?;
         print_line(format_args!("resuming from {}", checkpoint.path.display()));
@@ -48,9 +54,14 @@ pub fn train(job: &mut dyn Job, optimizer: &Optimizer, settings: &TrainSettings,
         logs,
         pusher,
         step,
-        update_count,
     };
     trainer.run_steps(&stop_request)
+}
+
+/// Returns the learning rate of `step`, and what replaces the optimizer's first beta or momentum.
+fn compute_schedule(settings: &TrainSettings, step: usize, step_count: usize) -> (f64, Option<f64>) {
+    let factor = settings.schedule.compute_factor(step, step_count, settings.warmup_steps);
+    (settings.optimizer.learning_rate * factor, settings.schedule.compute_momentum(step, step_count))
 }
 
 /// Returns the rows of a run's `eval.jsonl`.
@@ -76,8 +87,6 @@ struct Trainer<'a> {
     pusher: Option<Pusher<'a>>,
     /// The number of completed steps.
     step: usize,
-    /// Those of them that had a loss.
-    update_count: usize,
     /// The later of the last row and the end of the last evaluation, save or push.
     step_start: Instant,
     last_save: Instant,
@@ -122,26 +131,33 @@ impl Trainer<'_> {
         self.logs.add_final_eval_loss()?;
         self.logs.sync()?;
         // Without this checkpoint, a failed save would lose every step since the previous one.
-        self.save_model(FINAL_NAME, None).map_err(|error| match self.write_checkpoint() {
+        let result =
+            if self.settings.optimizer.algorithms.has_average() { self.save_model(LAST_NAME, None) } else { Ok(()) };
+        result.and_then(|()| self.save_model(FINAL_NAME, None)).map_err(|error| match self.write_checkpoint() {
             Ok(path) => anyhow!("{error:#}\n{} has the last step, for --resume", path.display()),
             Err(_) => error,
         })
     }
 
     fn take_step(&mut self) -> Result<()> {
-        let TrainSettings { optimizer, schedule, warmup_steps, .. } = *self.settings;
-        let step = self.step + 1;
-        let learning_rate =
-            optimizer.learning_rate * schedule.compute_factor(step, self.plan.step_count(), warmup_steps);
-        let momentum = schedule.compute_momentum(step, self.plan.step_count());
-        let records = self.plan.select_records(step);
-        let (metrics, gradient_norm) = if self.job.has_loss(&records) {
-            self.update_count += 1;
-            let pending = self.job.accumulate_gradient(&records)?;
-            finish_step(self.optimizer, pending, self.update_count, learning_rate, momentum)?
-        } else {
-            Default::default()
-        };
+        let (optimizer, step, step_count) = (self.optimizer, self.step + 1, self.plan.step_count());
+        let (learning_rate, momentum) = compute_schedule(self.settings, step, step_count);
+        if let Some((start, end)) =
+            find_algorithm!(self.settings.optimizer.algorithms, WeightDecaySchedule { start, end })
+        {
+            optimizer.set_weight_decay(start + (end - start) * (step - 1) as f64 / (step_count - 1).max(1) as f64);
+        }
+        let records = &self.plan.select_records(step);
+        let (mut metrics, mut gradient_norm) = Default::default();
+        if self.job.has_loss(records) {
+            let pending = self.job.accumulate_gradient(records)?;
+            optimizer.recompute_sharp_gradient(|| self.job.accumulate_gradient(records).map(drop))?;
+            (metrics, gradient_norm) =
+                finish_step(optimizer, pending, optimizer.get_update_count() + 1, learning_rate, momentum)?;
+            if gradient_norm.is_finite() {
+                optimizer.estimate_hessian(|| self.job.accumulate_sampled_gradient(records))?;
+            }
+        }
         if !gradient_norm.is_finite() {
             return self.stop_before_update(step, metrics.loss);
         }
@@ -195,7 +211,8 @@ impl Trainer<'_> {
     }
 
     fn evaluate(&mut self) -> Result<()> {
-        let Some(evaluation) = self.job.evaluate(self.step)? else { return Ok(()) };
+        let evaluation = self.optimizer.use_weights(WeightSelection::Averaged, || self.job.evaluate(self.step))?;
+        let Some(evaluation) = evaluation else { return Ok(()) };
         self.progress.report_evaluation(self.step, &evaluation.metrics);
         if let Some(score) = evaluation.score {
             let best_score = Manifest::read_complete(&self.run_path.join(BEST_NAME)).and_then(|best| best.score);
@@ -214,7 +231,8 @@ impl Trainer<'_> {
     fn save_model(&mut self, name: &str, score: Option<f64>) -> Result<()> {
         let target = self.run_path.join(name);
         let result = StagingDirectory::create(&target).and_then(|staging| {
-            self.job.save_model(staging.path(), name == FINAL_NAME)?;
+            let selection = if name == LAST_NAME { WeightSelection::Last } else { WeightSelection::Averaged };
+            self.optimizer.use_weights(selection, || self.job.save_model(staging.path(), name))?;
             staging.publish(Manifest { score, ..Manifest::new(self.step) })
         });
         result.with_context(|| format!("cannot write {}", target.display()))

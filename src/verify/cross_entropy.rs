@@ -5,8 +5,8 @@ use anyhow::Result;
 use super::Purpose::{Benchmark, Check};
 use super::divergence::upload_padded;
 use super::{CaseTable, Cost, Harness, Tolerance};
-use crate::backend::DType::F32;
-use crate::backend::operations::{CrossEntropy, CrossEntropyWeights, PreferenceLoss, PreferencePair};
+use crate::backend::DType::{F32, U32};
+use crate::backend::operations::{CrossEntropy, CrossEntropyWeights, PreferenceLoss, PreferencePair, SampleTargets};
 
 const ALL_TERMS: CrossEntropyWeights = CrossEntropyWeights { targets: [0.5, 0.25], uniform: 0.25, z_loss: 0.01 };
 
@@ -31,6 +31,20 @@ pub(super) fn add_cases(table: &mut CaseTable) {
     for (row_count, vocab_size) in [(16384, 6400), (1024, 151936)] {
         table.add(Benchmark, format!("cross_entropy/{row_count}x{vocab_size}"), move |harness| {
             run_cross_entropy(harness, row_count, vocab_size, 8.0, Variant::Plain)
+        });
+    }
+    for (row_count, vocab_size) in [(9, 3), (37, 1331)] {
+        table.add(Check, format!("sample_targets/{row_count}x{vocab_size}"), move |harness| {
+            let logits = upload_padded(harness, &harness.generate_values(row_count * vocab_size, 3.0), vocab_size)?;
+            let (targets, logits) =
+                (&harness.device.allocate(U32, row_count, 1)?, &logits.slice_columns(0..vocab_size));
+            harness.device.sample_targets(&SampleTargets {
+                targets,
+                logits,
+                key: harness.create_key(),
+                first_index: 5,
+            })?;
+            harness.record("targets", targets, Tolerance::EXACT)
         });
     }
     table.add(Check, "preference/ragged", run_preference);

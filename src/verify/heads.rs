@@ -7,6 +7,7 @@ use super::{CaseTable, Cost, Harness, Tolerance};
 use crate::backend::DType::F32;
 use crate::backend::operations::DivergenceRow;
 use crate::jobs::opd::heads::Heads;
+use crate::model::head::OutputHead;
 
 pub(super) fn add_cases(table: &mut CaseTable) {
     for (purpose, row_count, vocab_size, sizes @ [student_size, teacher_size]) in
@@ -21,10 +22,11 @@ fn run_heads(harness: &Harness, row_count: usize, vocab_size: usize, sizes: [usi
     let (device, [student_size, teacher_size]) = (harness.device, sizes);
     // Gives logits a standard deviation of 1.
     let create_weight = |size| harness.create_random(device.dtype(), vocab_size, size, 3.0 / (size as f32).sqrt());
+    let (student_weight, teacher_weight) = (&create_weight(student_size)?, &create_weight(teacher_size)?);
+    let weight_gradient = &harness.create_random(F32, vocab_size, student_size, 0.0)?;
     let heads = Heads {
-        student_weight: &create_weight(student_size)?,
-        teacher_weight: &create_weight(teacher_size)?,
-        weight_gradient: &harness.create_random(F32, vocab_size, student_size, 0.0)?,
+        student: OutputHead { weight: student_weight, gradient: Some(weight_gradient) },
+        teacher: OutputHead { weight: teacher_weight, gradient: None },
         beta: 0.5,
         temperature: 1.0,
         gradient_scale: Some(1.0),
@@ -39,6 +41,6 @@ fn run_heads(harness: &Harness, row_count: usize, vocab_size: usize, sizes: [usi
     let tolerance = Tolerance { operand_rounding_count: 3, ..Tolerance::for_sum(row_count.max(vocab_size)) };
     harness.record_columns("loss", results, 0..1, tolerance)?;
     harness.record("hidden gradient", student, tolerance)?;
-    harness.record("weight gradient", heads.weight_gradient, tolerance)?;
+    harness.record("weight gradient", weight_gradient, tolerance)?;
     device.allocate_arena(0)
 }

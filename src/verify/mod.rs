@@ -11,6 +11,7 @@ mod decision;
 mod decode;
 mod divergence;
 mod dropout;
+mod elementwise;
 mod harness;
 mod heads;
 mod matmul;
@@ -76,6 +77,7 @@ pub fn create_cases(purpose: Purpose, filter: &str) -> Vec<Case> {
     heads::add_cases(&mut table);
     cross_entropy::add_cases(&mut table);
     decision::add_cases(&mut table);
+    elementwise::add_cases(&mut table);
     optimizer::add_cases(&mut table);
     decode::add_cases(&mut table);
     table.0.retain(|case| case.purpose == purpose && case.name.contains(filter));

@@ -67,7 +67,7 @@ fn streaming_kernels_use_the_sectors_that_they_fetch() {
         ("divergence/2x151936", &["compute_jsd", "compute_kl"]),
         ("cross_entropy/2x151936", &["compute_cross_entropy"]),
         ("squared_norm/1000008", &["sum_squares"]),
-        ("optimizer/", &["update_adamw", "update_sgd", "update_momentum_sgd"]),
+        ("optimizer/", &["update_adam", "update_sgd", "update_momentum_sgd"]),
     ];
     for (filter, prefixes) in cases {
         let kernels = run_verify(90, filter);

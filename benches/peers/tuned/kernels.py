@@ -40,6 +40,7 @@ CASES: dict[str, Callable[..., Operations]] = {
         streaming_cases.create_routing
     ),
     r"divergence/(?P<row_count>\d+)x(?P<vocab_size>\d+)": streaming_cases.create_divergence,
+    r"cross_entropy/(?P<row_count>\d+)x(?P<vocab_size>\d+)": streaming_cases.create_cross_entropy,
     r"decision/(proper|group(?P<group_size>\d+))": streaming_cases.create_decision_loss,
     r"(squared_norm/|optimizer/adamw-(rows\d+-)?)(?P<count>\d+)": streaming_cases.create_update,
     rf"matmul/{PRODUCT}": product_cases.create_matmul,

@@ -122,6 +122,16 @@ def create_divergence(settings: Settings, row_count: int, vocab_size: int) -> Op
     return {"compute_divergence": create_operation(differentiate_divergence, *inputs, 0.5)}
 
 
+def create_cross_entropy(settings: Settings, row_count: int, vocab_size: int) -> Operations:
+    def compute_sum(logits: Tensor) -> Tensor:
+        return functional.cross_entropy(logits.float(), targets, reduction="sum")
+
+    targets = torch.randint(vocab_size, (row_count,), device=settings.device)
+    differentiate = torch.func.grad_and_value(compute_sum)
+    logits = create_operand(settings, row_count, vocab_size)
+    return {"compute_cross_entropy": create_operation(lambda logits: differentiate(logits), logits)}
+
+
 def create_decision_loss(settings: Settings, group_size: int = 0) -> Operations:
     def compute_objective(logits: Tensor) -> Tensor:
         return compute_sampled_loss(logits, labels, group_size) if group_size else compute_loss(logits, labels)

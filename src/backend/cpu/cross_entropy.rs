@@ -7,9 +7,11 @@ use half::bf16;
 
 use super::memory::Access;
 use super::parallel::run_rows;
+use super::sampling::find_perturbed_argmax;
 use super::vector::{Element, convert, exponentiate, sum_terms, vectorize};
 use crate::backend::DType;
-use crate::backend::operations::{CrossEntropy, CrossEntropyWeights, PreferenceLoss, PreferencePair};
+use crate::backend::decode::DecodeRow;
+use crate::backend::operations::{CrossEntropy, CrossEntropyWeights, PreferenceLoss, PreferencePair, SampleTargets};
 
 thread_local! {
     static ROW: RefCell<Vec<f32>> = RefCell::default();
@@ -62,6 +64,17 @@ fn compute_row(row: &mut [f32], targets: [usize; 2], weights: CrossEntropyWeight
     let terms = [(first_weight, first), (second_weight, second), (uniform, mean)];
     terms.iter().map(|(weight, logit)| weight * (max - logit + log_sum)).sum::<f32>()
         + z_loss * log_sum_exp * log_sum_exp
+}
+
+pub fn sample_targets(access: &Access, arguments: &SampleTargets) -> Result<()> {
+    let &SampleTargets { targets, logits, key, first_index } = arguments;
+    let (vocab_size, rows) = (logits.column_count(), access.read_floats(logits)?.chunks(logits.row_stride()));
+    run_rows(access.write::<u32>(targets).iter_mut().zip(rows).enumerate(), vocab_size, |(index, (target, row))| {
+        let noise_source =
+            DecodeRow { key, generated_count: first_index + index as u32, ..bytemuck::Zeroable::zeroed() };
+        *target = find_perturbed_argmax(&row[..vocab_size], &noise_source);
+    });
+    Ok(())
 }
 
 pub fn compute_preference_loss(access: &Access, arguments: &PreferenceLoss) -> Result<()> {

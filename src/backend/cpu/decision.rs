@@ -36,7 +36,7 @@ pub fn compute_decision_loss(access: &Access, arguments: &DecisionLoss) -> Resul
     Ok(())
 }
 
-fn fill_noise(noise: &mut [f64], key: RandomKey, sample: u32, sigma: f64) {
+pub(super) fn fill_noise(noise: &mut [f64], key: RandomKey, sample: u32, sigma: f64) {
     for (chunk, index) in noise.chunks_mut(4).zip(0..) {
         let words = key.generate_words([index, sample, NOISE_SITE, 0]);
         let uniforms = words.map(|word| (f64::from(word >> 9) + 0.5) / f64::from(1 << 23));

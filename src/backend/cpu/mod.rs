@@ -11,6 +11,7 @@ mod decode;
 mod divergence;
 mod dot_kernel;
 mod dropout;
+mod elementwise;
 mod kv_cache;
 mod matmul;
 mod matrix;
@@ -160,6 +161,10 @@ delegate_operations! {
     divergence::compute_divergence: Divergence,
     cross_entropy::compute_cross_entropy: CrossEntropy,
     cross_entropy::compute_preference_loss: PreferenceLoss,
+    optimizer::compute_power_sum: PowerSum,
+    elementwise::map_elements: MapElements,
+    elementwise::add_noise: AddNoise,
+    cross_entropy::sample_targets: SampleTargets,
     decision::compute_decision_loss: DecisionLoss,
     optimizer::compute_squared_norm: SquaredNorm,
     optimizer::update_parameters: UpdateParameters,

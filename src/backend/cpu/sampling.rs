@@ -57,7 +57,7 @@ fn convert_to_uniform(word: u32) -> f32 {
     ((word as f32 + 0.5) / (1_u64 << 32) as f32).min(1.0 - f32::EPSILON / 2.0)
 }
 
-fn find_perturbed_argmax(scores: &[f32], row: &DecodeRow) -> u32 {
+pub(super) fn find_perturbed_argmax(scores: &[f32], row: &DecodeRow) -> u32 {
     let (mut best_token, mut best_value) = (0, f32::NEG_INFINITY);
     let (mut words, mut upper_bounds) = ([[0; 4]; BLOCK_SIZE / 4], [0.0; BLOCK_SIZE]);
     let DecodeRow { key, generated_count, .. } = *row;

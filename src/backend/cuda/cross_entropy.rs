@@ -5,7 +5,8 @@ use anyhow::Result;
 use super::launch::{Grid, define_params};
 use super::rows::WARP_SIZE;
 use super::{CudaBackend, get_optional_address, get_suffix};
-use crate::backend::operations::{CrossEntropy, CrossEntropyWeights, PreferenceLoss};
+use crate::backend::operations::{CrossEntropy, CrossEntropyWeights, PreferenceLoss, SampleTargets};
+use crate::random::RandomKey;
 
 /// `CrossEntropyTiles::kThreadCount`.
 const THREAD_COUNT: usize = 512;
@@ -23,6 +24,17 @@ define_params! {
         weights: CrossEntropyWeights,
         gradient_scale: f32,
         padding: i32,
+    }
+}
+
+define_params! {
+    struct SampleParams: 40 {
+        targets: u64,
+        logits: u64,
+        key: RandomKey,
+        first_index: u32,
+        vocab_size: i32,
+        row_stride: u64,
     }
 }
 
@@ -46,6 +58,15 @@ pub fn compute_cross_entropy(backend: &CudaBackend, arguments: &CrossEntropy) ->
         padding: 0,
     };
     let name = format!("compute_cross_entropy_{}", get_suffix(logits));
+    backend.launcher.launch("cross_entropy", &name, Grid::new([logits.row_count(), 1, 1], THREAD_COUNT), &params)
+}
+
+pub fn sample_targets(backend: &CudaBackend, arguments: &SampleTargets) -> Result<()> {
+    let &SampleTargets { targets, logits, key, first_index } = arguments;
+    let (vocab_size, row_stride) = (logits.column_count().try_into()?, logits.row_stride() as u64);
+    let params =
+        SampleParams { targets: targets.address(), logits: logits.address(), key, first_index, vocab_size, row_stride };
+    let name = format!("sample_targets_{}", get_suffix(logits));
     backend.launcher.launch("cross_entropy", &name, Grid::new([logits.row_count(), 1, 1], THREAD_COUNT), &params)
 }
 

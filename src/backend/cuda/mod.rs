@@ -9,6 +9,7 @@ mod decision;
 mod decode;
 mod decode_projection;
 mod dropout;
+mod elementwise;
 mod grouped_gemm;
 mod host_buffer;
 mod jsd;

@@ -4,7 +4,8 @@ use anyhow::Result;
 use cudarc::driver::result;
 
 use super::{
-    CudaBackend, activation, attention, cross_entropy, decision, grouped_gemm, jsd, moe, norm, optimizer, rope, rows,
+    CudaBackend, activation, attention, cross_entropy, decision, elementwise, grouped_gemm, jsd, moe, norm, optimizer,
+    rope, rows,
 };
 use crate::backend::Operations;
 use crate::backend::decode::{DecodeTokens, StoreKv};
@@ -114,6 +115,22 @@ impl Operations for CudaBackend {
 
     fn compute_preference_loss(&self, arguments: &PreferenceLoss) -> Result<()> {
         cross_entropy::compute_preference_loss(self, arguments)
+    }
+
+    fn compute_power_sum(&self, arguments: &PowerSum) -> Result<()> {
+        optimizer::compute_power_sum(self, arguments)
+    }
+
+    fn map_elements(&self, arguments: &MapElements) -> Result<()> {
+        elementwise::map_elements(self, arguments)
+    }
+
+    fn add_noise(&self, arguments: &AddNoise) -> Result<()> {
+        elementwise::add_noise(self, arguments)
+    }
+
+    fn sample_targets(&self, arguments: &SampleTargets) -> Result<()> {
+        cross_entropy::sample_targets(self, arguments)
     }
 
     fn compute_squared_norm(&self, arguments: &SquaredNorm) -> Result<()> {

@@ -2,6 +2,7 @@
 
 use crate::backend::DType::{F32, U32};
 use crate::backend::Tensor;
+use crate::random::RandomKey;
 
 /// The factor on each term of `CrossEntropy`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, bytemuck::Pod, bytemuck::Zeroable)]
@@ -40,6 +41,21 @@ impl CrossEntropy<'_> {
         self.losses.check(F32, row_count, 1);
         self.targets.check(U32, row_count, self.targets.column_count().clamp(1, 2));
         self.row_scales.inspect(|scales| scales.check(F32, row_count, 1));
+        check_logit_padding(self.logits);
+    }
+}
+
+/// Draws a token from the softmax of each row, with the noise that decoding adds to its token number `first_index + row`.
+pub struct SampleTargets<'a> {
+    pub targets: &'a Tensor,
+    pub logits: &'a Tensor,
+    pub key: RandomKey,
+    pub first_index: u32,
+}
+
+impl SampleTargets<'_> {
+    pub(in crate::backend) fn check(&self) {
+        self.targets.check(U32, self.logits.row_count(), 1);
         check_logit_padding(self.logits);
     }
 }

@@ -16,20 +16,67 @@ impl SquaredNorm<'_> {
     }
 }
 
+/// The sum of |x|^`exponent` over a float32 row, or its greatest magnitude if `exponent` is infinite.
+pub struct PowerSum<'a> {
+    pub output: &'a Tensor,
+    pub input: &'a Tensor,
+    /// At least 1.
+    pub exponent: f32,
+}
+
+impl PowerSum<'_> {
+    pub(in crate::backend) fn check(&self) {
+        SquaredNorm { output: self.output, input: self.input }.check();
+    }
+}
+
+/// Declares each formula with the name of its kernel and its number of float32 state buffers.
+macro_rules! define_formulas {
+    ($($variant:ident: $name:literal, $state_count:literal,)*) => {
+        /// An elementwise update. `cpu/optimizer.rs` states each one and names its coefficients.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum UpdateFormula { $($variant,)* }
+
+        impl UpdateFormula {
+            pub fn get_name(self) -> &'static str {
+                match self { $(Self::$variant => $name,)* }
+            }
+
+            pub fn get_state_count(self) -> usize {
+                match self { $(Self::$variant => $state_count,)* }
+            }
+        }
+    };
+}
+
+define_formulas! {
+    Sgd: "sgd", 0,
+    MomentumSgd: "momentum_sgd", 1,
+    Adam: "adam", 2,
+    Amsgrad: "amsgrad", 3,
+    Kahan: "kahan", 3,
+    Adamax: "adamax", 2,
+    Adagrad: "adagrad", 1,
+    RmsProp: "rmsprop", 1,
+    MomentumRmsProp: "momentum_rmsprop", 3,
+    Lion: "lion", 1,
+    Adan: "adan", 4,
+    Sophia: "sophia", 2,
+    ScheduleFree: "schedulefree", 3,
+}
+
+/// A formula with the coefficients of one step.
 #[derive(Clone, Copy, Debug)]
-pub enum UpdateRule {
-    /// PyTorch's AdamW. The state is the first and the second moment.
-    AdamW { beta1: f64, beta2: f64, epsilon: f32 },
-    /// PyTorch's SGD. The state is the momentum buffer, which is absent if `momentum` is 0.
-    Sgd { momentum: f32, dampening: f32, nesterov: bool },
+pub struct UpdateRule {
+    pub formula: UpdateFormula,
+    pub coefficients: [f32; 11],
 }
 
 impl UpdateRule {
-    /// The number of float32 buffers that the rule keeps per parameter.
-    pub fn get_state_count(self) -> usize {
-        match self {
-            Self::AdamW { .. } => 2,
-            Self::Sgd { momentum, .. } => usize::from(momentum != 0.0),
+    pub fn new(formula: UpdateFormula, coefficients: &[f64]) -> Self {
+        Self {
+            formula,
+            coefficients: std::array::from_fn(|index| coefficients.get(index).map_or(0.0, |&value| value as f32)),
         }
     }
 }
@@ -47,17 +94,15 @@ pub struct UpdateParameters<'a> {
     /// Infinite for no clipping.
     pub max_norm: f32,
     pub rule: UpdateRule,
-    pub learning_rate: f32,
-    pub weight_decay: f32,
-    /// From 1.
-    pub step: u32,
+    /// Only for `UpdateFormula::Adam` without L2 decay.
     pub used_rows: Option<UsedRows<'a>>,
 }
 
 impl UpdateParameters<'_> {
     pub(in crate::backend) fn check(&self) {
         let length = self.parameters.column_count().next_multiple_of(8);
-        assert_eq!(self.state.len(), self.rule.get_state_count(), "wrong number of state buffers");
+        assert_eq!(self.state.len(), self.rule.formula.get_state_count(), "wrong number of state buffers");
+        assert!(self.used_rows.is_none() || self.rule.formula == UpdateFormula::Adam, "only Adam skips unused rows");
         for tensor in self.state.iter().chain([self.parameters, self.gradient]) {
             tensor.check(F32, 1, length);
         }

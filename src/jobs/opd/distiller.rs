@@ -180,9 +180,8 @@ impl Distiller<'_> {
 
     fn run_heads(&self, student_hidden: &Tensor, teacher_hidden: &Tensor, target: &LossTarget) -> Result<()> {
         let heads = Heads {
-            student_weight: &self.student.decoder.weights.head,
-            teacher_weight: &self.teacher.weights.head,
-            weight_gradient: &self.student.gradients.head,
+            student: self.student.get_head(),
+            teacher: self.teacher.get_head(),
             beta: self.beta,
             temperature: self.temperature,
             gradient_scale: target.gradient_scale,

@@ -1,6 +1,6 @@
 //! The files of a distillation run, all validated before anything is written or deleted.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 
@@ -10,7 +10,7 @@ use crate::console::{print_notice, print_warning};
 use crate::data::pipeline::TextPipeline;
 use crate::data::records::list_data_files;
 use crate::formats::output::check_output;
-use crate::formats::source::{AUXILIARY_FILE_NAMES, ModelSource, RequiredFiles};
+use crate::formats::source::{ModelSource, RequiredFiles, list_auxiliary_files};
 use crate::model::stored::StoredModel;
 use crate::train::InputFile;
 
@@ -42,20 +42,14 @@ impl Inputs {
 
     /// Returns the checksum of every file whose content alters the run.
     pub fn compute_checksums(&self, settings: &OpdSettings) -> Result<Vec<InputFile>> {
-        let list_auxiliary_files = |directory: Option<&Path>| {
-            let paths =
-                directory.into_iter().flat_map(|directory| AUXILIARY_FILE_NAMES.map(|name| directory.join(name)));
-            paths.filter(|path| path.exists()).collect()
-        };
-        let template = settings.text.chat_template.iter().filter(|argument| *argument != "teacher");
-        let tokenizer_directory = settings.text.tokenizer.as_ref().map(|_| self.pipeline.tokenizer.directory.as_path());
-        let groups: [(&str, Vec<PathBuf>); _] = [
+        let [tokenizer_files, template_files] = self.pipeline.list_input_files(&settings.text);
+        let groups = [
             ("--student", self.student.list_files()?),
             ("--student", list_auxiliary_files(self.student.source.directory())),
             ("--teacher", self.teacher.list_files()?),
             ("--teacher", list_auxiliary_files(self.teacher.source.directory())),
-            ("--tokenizer", list_auxiliary_files(tokenizer_directory)),
-            ("--chat-template", template.map(PathBuf::from).collect()),
+            tokenizer_files,
+            template_files,
             ("--data", list_data_files(&settings.sampling.data)?),
             ("--eval-data", list_data_files(&settings.eval_data)?),
         ];

@@ -22,7 +22,7 @@ use crate::random::{Purpose, RandomKey};
 use crate::rollout::Rollout;
 use crate::train::optimizer::Optimizer;
 use crate::train::{
-    Evaluation, Job, Metrics, PendingStep, PreparedRun, StepMetrics, StepRecords, create_metrics, train,
+    Evaluation, FINAL_NAME, Job, Metrics, PendingStep, PreparedRun, StepMetrics, StepRecords, create_metrics, train,
 };
 
 /// Held-out requests that decode together, unless a step has more.
@@ -191,7 +191,7 @@ impl Job for OpdJob<'_> {
             micro_batches.iter().find(|batch| matches!(batch, MicroBatch::OnPolicy(_))).unwrap_or(&micro_batches[0]);
         let sample =
             step.is_multiple_of(settings.sample_every).then(|| self.create_sample(sampled, &queued)).transpose()?;
-        self.count_truncated_rollouts(&queued, records.is_last_step);
+        self.count_truncated_rollouts(&queued, step == records.step_count);
         Ok(Box::new(move || Ok(StepMetrics { sample, ..queued.wait()? })))
     }
 
@@ -229,14 +229,14 @@ impl Job for OpdJob<'_> {
         Ok(Some(Evaluation { metrics, score: Some(counts.get_accuracy()) }))
     }
 
-    fn save_model(&self, directory: &Path, is_final: bool) -> Result<()> {
+    fn save_model(&self, directory: &Path, name: &str) -> Result<()> {
         // One tensor at a time, so that the host never holds a second model.
         let read_range = |range| self.device.download(&self.student.parameters.master.slice_columns(range));
         let dtype = self.settings.save_dtype;
         self.stored_student.write_files(directory, &read_range, &self.create_save_options(dtype))?;
         // `final/` marks the run as finished, so the copy must exist before it is published.
         match &self.pth_copy_path {
-            Some(path) if is_final => self.stored_student.write_pth(path, &read_range, dtype),
+            Some(path) if name == FINAL_NAME => self.stored_student.write_pth(path, &read_range, dtype),
             _ => Ok(()),
         }
     }

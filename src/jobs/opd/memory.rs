@@ -5,6 +5,7 @@ use serde::Serialize;
 
 use super::distiller::Distiller;
 use crate::backend::{DType, Device, format_gibibytes};
+use crate::jobs::passes::{is_splittable, plan_passes};
 use crate::jobs::sampling::MAX_WAVE_SIZE;
 use crate::model::config::DecoderConfig;
 use crate::model::decoder::{Decoder, TrainableDecoder};
@@ -12,8 +13,6 @@ use crate::model::layout::Parameter;
 use crate::rollout::{Rollout, RolloutSettings};
 use crate::train::optimizer::{Optimizer, OptimizerSettings};
 
-/// Bounds the host's work in planning; no device holds the activations of more tokens.
-const MAX_PASS_TOKEN_COUNT: usize = 1 << 21;
 /// Computing this many tokens takes longer than copying the weights over PCIe, so more would only cost memory.
 const MAX_OFFLOADED_TOKEN_COUNT: usize = 1 << 15;
 
@@ -94,7 +93,9 @@ impl MemoryPlanner {
         let max_length = self.shape.prompt_length + self.shape.completion_length;
         let load_teacher = if is_teacher_offloaded { Decoder::load_offloaded } else { Decoder::load };
         let teacher = load_teacher(device, &self.teacher, max_length, read_teacher)?;
-        Ok((TrainableDecoder::load(device, &self.student, max_length, read_student)?, teacher))
+        let mut student = TrainableDecoder::load(device, &self.student, max_length, read_student)?;
+        student.recomputes_layers = self.optimizer.algorithms.has_activation_checkpointing();
+        Ok((student, teacher))
     }
 
     fn fit_step(&self, device: &Device, is_teacher_offloaded: bool) -> Result<MemoryPlan> {
@@ -133,20 +134,15 @@ impl MemoryPlanner {
             let distiller = Distiller { device, student, teacher, teacher_pass_count, beta: 0.5, temperature: 1.0 };
             distiller.plan_scratch(count_passes(pass_size), pass_size, (prompt_length, completion_length))
         };
-        let max_pass_size = (MAX_PASS_TOKEN_COUNT / length).max(1);
-        // The router loss is defined per micro-batch, so a split would change it.
-        let is_splittable = self.student.moe.as_ref().is_none_or(|moe| moe.aux_loss_coefficient == 0.0);
-        let batch_flags = if is_splittable { "" } else { "--batch-size, --num-generations, " };
+        let batch_flags = if is_splittable(&self.student) { "" } else { "--batch-size, --num-generations, " };
         let remedy = &format!("{offload_remedy}lower {batch_flags}--max-seq-len or --max-gen-len");
-        let (pass_size, mut pass_bytes) = if is_splittable {
-            device.split_to_fit(sequence_count.min(max_pass_size), |pass_size| measure_passes(pass_size, 1))?
-        } else {
-            ensure!(
-                sequence_count <= max_pass_size,
-                "a micro-batch is too large: lower --batch-size or --num-generations"
-            );
-            (sequence_count, measure_passes(sequence_count, 1)?)
-        };
+        let (pass_size, mut pass_bytes) = plan_passes(
+            device,
+            &self.student,
+            (sequence_count, length),
+            "--batch-size or --num-generations",
+            |size| measure_passes(size, 1),
+        )?;
         let mut teacher_pass_count = 1;
         if is_teacher_offloaded {
             let max_count = (MAX_OFFLOADED_TOKEN_COUNT / (pass_size * length)).clamp(1, count_passes(pass_size));

@@ -20,7 +20,7 @@ use crate::model::encoder::TrainableEncoder;
 use crate::model::encoder::stored::StoredEncoder;
 use crate::random::{Purpose, RandomKey};
 use crate::train::optimizer::Optimizer;
-use crate::train::{BEST_NAME, Evaluation, FINAL_NAME, Job, PendingStep, PreparedRun, StepRecords, train};
+use crate::train::{Evaluation, Job, LAST_NAME, PendingStep, PreparedRun, StepRecords, train};
 
 struct RlcdJob<'a> {
     device: &'a Device,
@@ -90,7 +90,8 @@ impl RlcdJob<'_> {
     fn fit_calibration(&self, name: &str) -> Result<Calibration> {
         let Dataset { held_out, calibration: records, .. } = self.dataset;
         let predictions = match &self.held_out_predictions {
-            Some(predictions) if records.is_empty() => predictions,
+            // They come from the averaged weights.
+            Some(predictions) if records.is_empty() && name != LAST_NAME => predictions,
             _ => &self.predict_records(if records.is_empty() { held_out } else { records })?,
         };
         let predictions = Vec::from_iter(predictions);
@@ -152,10 +153,10 @@ impl Job for RlcdJob<'_> {
         Ok(Some(evaluation))
     }
 
-    fn save_model(&self, directory: &Path, is_final: bool) -> Result<()> {
+    fn save_model(&self, directory: &Path, name: &str) -> Result<()> {
         let read_range = |range| self.device.download(&self.model.parameters.master.slice_columns(range));
         self.stored.write_weights(directory, &read_range, self.settings.save_dtype)?;
-        let files = self.list_metadata(&self.fit_calibration(if is_final { FINAL_NAME } else { BEST_NAME })?);
+        let files = self.list_metadata(&self.fit_calibration(name)?);
         files.iter().try_for_each(|(name, contents)| atomic::write_file(&directory.join(name), contents))
     }
 

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::ops::Range;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 
 use super::settings::{DataSettings, JobKind};
@@ -70,7 +70,13 @@ impl Dataset {
             [] => ((settings.eval_fraction > 0.0).then(|| loader.take_end(&mut training)), "--eval-fraction"),
             paths => (Some(loader.write_content(paths, &mut writer)?), "--eval-data"),
         };
-        let tokens = writer.finish()?;
+        let mut tokens = writer.finish()?;
+        if let Some(is_shortest_first) = settings.is_shortest_first {
+            let Content::Documents(documents) = &training else {
+                bail!("difficulty_curriculum sorts documents, and a token cache has none; pass text as --data");
+            };
+            tokens = sort_documents(&tokens, documents.clone(), is_shortest_first)?;
+        }
         let create_split =
             |content, stride, name: &str| loader.create_split(content, stride, &tokens).context(name.to_owned());
         let name = if held_out.is_some() { &format!("--data, without what {flag} holds out") } else { "--data" };
@@ -88,6 +94,14 @@ impl Dataset {
     pub fn get_max_length(&self) -> usize {
         self.training.ranges.iter().chain(&self.held_out.ranges).map(Range::len).max().unwrap_or_default()
     }
+}
+
+/// Returns a copy of `tokens`, which start with `documents`, in which those are sorted stably by length.
+fn sort_documents(tokens: &[Token], mut documents: Vec<Range<usize>>, is_shortest_first: bool) -> Result<TokenFile> {
+    let (mut writer, rest) = (TokenWriter::create()?, documents.last().map_or(0, |last| last.end)..tokens.len());
+    documents.sort_by_key(|range| if is_shortest_first { range.len() } else { usize::MAX - range.len() });
+    documents.into_iter().chain([rest]).try_for_each(|range| writer.append(&tokens[range]).map(drop))?;
+    writer.finish()
 }
 
 impl Split {

@@ -13,6 +13,7 @@ use crate::train::InputFile;
 
 pub struct Inputs {
     pub model: StoredModel,
+    pub teacher: Option<StoredModel>,
     pub pipeline: TextPipeline,
     pub dataset: Dataset,
 }
@@ -24,7 +25,10 @@ impl Inputs {
         [&data.data, &data.eval_data].into_iter().try_for_each(|paths| list_files(data.job, paths).map(drop))?;
         let required_files = if settings.arch.is_some() { RequiredFiles::Tokenizer } else { RequiredFiles::Model };
         let source = ModelSource::resolve(&settings.model, required_files)?;
-        let pipeline = TextPipeline::open(&source, None, &settings.text)?;
+        let open_teacher =
+            |argument| StoredModel::open(&ModelSource::resolve(argument, RequiredFiles::Model)?, &Default::default());
+        let teacher = settings.teacher.as_deref().map(open_teacher).transpose().context("--teacher")?;
+        let pipeline = TextPipeline::open(&source, teacher.as_ref().map(|teacher| &teacher.source), &settings.text)?;
         let model = match settings.arch.zip(settings.size) {
             Some((architecture, size)) => {
                 let config = create_config(architecture, size, &pipeline.tokenizer)?;
@@ -34,11 +38,15 @@ impl Inputs {
         };
         model.check_trainable()?;
         model.notices.iter().chain(&pipeline.notices).for_each(print_notice);
-        let dataset = Dataset::load(data, &pipeline, &model.config_json)?;
+        // Both models must have an embedding for each id.
+        let mut config = model.config_json.clone();
+        config["vocab_size"] =
+            teacher.iter().fold(model.config.vocab_size, |size, teacher| size.min(teacher.config.vocab_size)).into();
+        let dataset = Dataset::load(data, &pipeline, &config)?;
         let [training_count, held_out_count] =
             [&dataset.training, &dataset.held_out].map(|split| split.get_record_count());
         print_line(format_args!("{training_count} training sequences, {held_out_count} held out"));
-        Ok(Self { model, pipeline, dataset })
+        Ok(Self { model, teacher, pipeline, dataset })
     }
 
     /// Returns the checksum of every file whose content alters the run. Those of `--model` identify DPO's reference.
@@ -46,6 +54,7 @@ impl Inputs {
         let mut groups = vec![
             ("--model", self.model.list_files()?),
             ("--model", list_auxiliary_files(self.model.source.directory())),
+            ("--teacher", self.teacher.as_ref().map_or(Ok(Vec::new()), StoredModel::list_files)?),
             ("--data", list_files(settings.data.job, &settings.data.data)?),
             ("--eval-data", list_files(settings.data.job, &settings.data.eval_data)?),
         ];

@@ -8,15 +8,17 @@ use super::dataset::Split;
 use super::inputs::Inputs;
 use super::memory::MemoryPlanner;
 use super::settings::SupervisedSettings;
-use super::step::{Example, Objective, Partner, Stepper, list_references};
-use crate::backend::operations::CrossEntropyWeights;
+use super::step::{Example, Objective, Partner, Stepper, count_terms, list_references};
 use crate::backend::{Device, format_gibibytes};
 use crate::console::{print_line, print_notice};
 use crate::data::token_file::Token;
 use crate::formats::dtype::StorageDType;
-use crate::model::decoder::TrainableDecoder;
+use crate::model::layout::Parameter;
 use crate::model::stored::SaveOptions;
+use crate::random::{Purpose, RandomKey};
+use crate::train::algorithm::{Ramp, find_algorithm};
 use crate::train::optimizer::Optimizer;
+use crate::train::schedule::interpolate_cosine;
 use crate::train::{
     BatchPlan, Evaluation, Job, PendingStep, PreparedRun, StepMetrics, StepRecords, create_metrics, train,
 };
@@ -40,18 +42,15 @@ struct Records<'a> {
 
 /// Plans the memory, loads the model, and trains.
 pub fn train_model(device: &Device, settings: &SupervisedSettings, inputs: &Inputs, run: PreparedRun) -> Result<()> {
-    let (Inputs { model: stored, dataset, .. }, training) = (inputs, &settings.training);
-    let objective = match settings.dpo_beta {
-        Some(beta) => Objective::Preference { beta: beta as f32 },
-        None => Objective::CrossEntropy(CrossEntropyWeights::PLAIN),
-    };
+    let (Inputs { model: stored, teacher, dataset, .. }, training) = (inputs, &settings.training);
     let (record_count, max_length) = (dataset.training.get_record_count(), dataset.get_max_length());
     let batch_size = training.batch_size.min(record_count);
     let planner = MemoryPlanner {
         config: &stored.config,
         optimizer: training.optimizer,
         micro_batch_count: training.accumulation_steps.min(record_count.div_ceil(batch_size)),
-        objective,
+        teacher: teacher.as_ref().map(|teacher| &teacher.config),
+        dpo_beta: settings.dpo_beta,
         batch_size,
         max_length,
     };
@@ -63,12 +62,13 @@ pub fn train_model(device: &Device, settings: &SupervisedSettings, inputs: &Inpu
         format_gibibytes(plan.peak_bytes),
         passes.unwrap_or_default()
     ));
-    let model = &TrainableDecoder::load(device, &stored.config, max_length, |tensor| stored.read_parameter(tensor))?;
-    let optimizer = Optimizer::new(device, &model.parameters, training.optimizer)?;
+    let read_teacher = |tensor: &Parameter| teacher.as_ref().expect("only a teacher is read").read_parameter(tensor);
+    let models = &planner.load_models(device, |tensor| stored.read_parameter(tensor), read_teacher)?;
+    let optimizer = Optimizer::new(device, &models.0.parameters, training.optimizer)?;
     device.allocate_arena(plan.scratch_bytes)?;
     let create_records = |split| Records { split, tokens: &dataset.tokens, references: Vec::new() };
     let mut job = SupervisedJob {
-        stepper: Stepper { device, model, objective },
+        stepper: planner.create_stepper(device, models),
         pass_size: plan.pass_size,
         training: create_records(&dataset.training),
         held_out: create_records(&dataset.held_out),
@@ -107,7 +107,33 @@ impl<'a> Records<'a> {
     }
 }
 
-impl SupervisedJob<'_> {
+impl<'a> SupervisedJob<'a> {
+    /// Returns the examples of each micro-batch, shortened by any curriculum.
+    fn list_micro_batches(&self, records: &StepRecords) -> Vec<Vec<Example<'a>>> {
+        let mut micro_batches: Vec<_> =
+            records.micro_batches.iter().map(|indices| self.training.list_examples(indices).1).collect();
+        let algorithms = self.settings.training.optimizer.algorithms;
+        if let Some((start, end, ramp)) = find_algorithm!(algorithms, Curriculum { start_ratio, end_ratio, schedule }) {
+            let progress = (records.step - 1) as f64 / records.step_count as f64;
+            let ratio = match ramp {
+                Ramp::Linear => start + (end - start) * progress,
+                Ramp::Cosine => interpolate_cosine(start, end, progress),
+            };
+            let input_count = ((self.settings.data.block_size as f64 * ratio).round_ties_even() as usize).max(1);
+            micro_batches.iter_mut().flatten().for_each(|example| example.tokens = &example.tokens[..=input_count]);
+        }
+        micro_batches
+    }
+
+    fn queue_passes(&self, stepper: Stepper, micro_batches: &[Vec<Example>]) -> Result<PendingStep> {
+        let passes: Vec<_> = micro_batches.iter().flat_map(|examples| examples.chunks(self.pass_size)).collect();
+        stepper.accumulate_gradient(&passes)
+    }
+
+    fn derive_key(&self, purpose: Purpose, records: &StepRecords, index: u32) -> RandomKey {
+        RandomKey::derive(self.settings.training.seed, purpose, records.step as u32, index, 0)
+    }
+
     fn create_save_options(&self, dtype: StorageDType) -> SaveOptions {
         let pth_stem = self.settings.data.job.get_name().to_owned();
         SaveOptions { dtype, files: self.inputs.pipeline.files.clone(), pth_stem }
@@ -143,10 +169,26 @@ impl Job for SupervisedJob<'_> {
     }
 
     fn accumulate_gradient(&mut self, records: &StepRecords) -> Result<PendingStep> {
-        let micro_batches: Vec<_> =
-            records.micro_batches.iter().map(|indices| self.training.list_examples(indices).1).collect();
-        let passes: Vec<_> = micro_batches.iter().flat_map(|examples| examples.chunks(self.pass_size)).collect();
-        self.stepper.accumulate_gradient(&passes)
+        let mut micro_batches = self.list_micro_batches(records);
+        if let Some(alpha) = find_algorithm!(self.settings.training.optimizer.algorithms, Mixup { alpha }) {
+            for (examples, index) in micro_batches.iter_mut().zip(0..) {
+                let (key, mut partners) = (self.derive_key(Purpose::Mixup, records, index), examples.clone());
+                // The shuffle uses the elements of the stream below the number of examples.
+                let share = key.generate_symmetric_beta(examples.len() as u64, alpha);
+                key.shuffle(&mut partners);
+                for (example, Example { tokens, .. }) in examples.iter_mut().zip(partners) {
+                    example.partner = Some(Partner::Mixed { tokens, share });
+                }
+            }
+        }
+        self.queue_passes(self.stepper, &micro_batches)
+    }
+
+    fn accumulate_sampled_gradient(&mut self, records: &StepRecords) -> Result<usize> {
+        let objective = Objective::SampledTargets(self.derive_key(Purpose::SampledTargets, records, 0));
+        let micro_batches = self.list_micro_batches(records);
+        drop(self.queue_passes(Stepper { objective, distillation: None, ..self.stepper }, &micro_batches)?);
+        Ok(count_terms(&micro_batches.concat()))
     }
 
     fn evaluate(&mut self, _step: usize) -> Result<Option<Evaluation>> {
@@ -163,7 +205,7 @@ impl Job for SupervisedJob<'_> {
         Ok(Some(Evaluation { metrics, score: None }))
     }
 
-    fn save_model(&self, directory: &Path, _is_final: bool) -> Result<()> {
+    fn save_model(&self, directory: &Path, _name: &str) -> Result<()> {
         let Stepper { device, model, .. } = self.stepper;
         let read_range = |range| device.download(&model.parameters.master.slice_columns(range));
         self.inputs.model.write_files(directory, &read_range, &self.create_save_options(self.settings.save_dtype))

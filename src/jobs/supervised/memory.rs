@@ -1,22 +1,24 @@
-//! The memory plan, made on a planning device before any weight is read.
+//! What a run holds on the device, and its memory plan, made on a planning device before any weight is read.
 
 use anyhow::{Result, ensure};
 
-use super::step::{Example, Objective, Partner, Stepper};
+use super::step::{Distillation, Example, Objective, Partner, Stepper};
+use crate::backend::operations::CrossEntropyWeights;
 use crate::backend::{Device, format_gibibytes};
 use crate::data::token_file::Token;
+use crate::jobs::passes::{is_splittable, plan_passes};
 use crate::model::config::DecoderConfig;
-use crate::model::decoder::TrainableDecoder;
+use crate::model::decoder::{Decoder, TrainableDecoder};
+use crate::model::layout::Parameter;
+use crate::train::algorithm::find_algorithm;
 use crate::train::optimizer::{Optimizer, OptimizerSettings};
-
-/// Bounds the host's work in planning; no device holds the activations of more tokens.
-const MAX_PASS_TOKEN_COUNT: usize = 1 << 21;
-const MEMORY_REMEDY: &str = "lower --batch-size, and --block-size or --max-seq-len";
 
 pub struct MemoryPlanner<'a> {
     pub config: &'a DecoderConfig,
+    /// Present for the distillation algorithm.
+    pub teacher: Option<&'a DecoderConfig>,
     pub optimizer: OptimizerSettings,
-    pub objective: Objective,
+    pub dpo_beta: Option<f64>,
     pub micro_batch_count: usize,
     /// Examples per micro-batch.
     pub batch_size: usize,
@@ -32,38 +34,74 @@ pub struct MemoryPlan {
 }
 
 impl MemoryPlanner<'_> {
+    /// Returns the model and its teacher.
+    pub fn load_models(
+        &self,
+        device: &Device,
+        read_model: impl FnMut(&Parameter) -> Result<Vec<f32>>,
+        read_teacher: impl FnMut(&Parameter) -> Result<Vec<f32>>,
+    ) -> Result<(TrainableDecoder, Option<Decoder>)> {
+        let teacher =
+            self.teacher.map(|config| Decoder::load(device, config, self.max_length, read_teacher)).transpose()?;
+        let mut model = TrainableDecoder::load(device, self.config, self.max_length, read_model)?;
+        model.recomputes_layers = self.optimizer.algorithms.has_activation_checkpointing();
+        Ok((model, teacher))
+    }
+
+    pub fn create_stepper<'a>(
+        &self,
+        device: &'a Device,
+        (model, teacher): &'a (TrainableDecoder, Option<Decoder>),
+    ) -> Stepper<'a> {
+        let algorithms = self.optimizer.algorithms;
+        let (alpha, temperature) =
+            find_algorithm!(algorithms, Distillation { alpha, temperature }).unwrap_or((0.0, 1.0));
+        let smoothing = find_algorithm!(algorithms, LabelSmoothing { epsilon }).unwrap_or(0.0);
+        let weights = CrossEntropyWeights {
+            targets: [((1.0 - alpha) * (1.0 - smoothing)) as f32, 0.0],
+            uniform: ((1.0 - alpha) * smoothing) as f32,
+            z_loss: find_algorithm!(algorithms, ZLoss { weight }).unwrap_or(0.0) as f32,
+        };
+        let objective =
+            self.dpo_beta.map_or(Objective::CrossEntropy(weights), |beta| Objective::Preference { beta: beta as f32 });
+        let (weight, temperature) = ((alpha * temperature * temperature) as f32, temperature as f32);
+        Stepper {
+            device,
+            model,
+            objective,
+            distillation: teacher.as_ref().map(|teacher| Distillation { teacher, temperature, weight }),
+        }
+    }
+
     pub fn create_plan(&self, device: &Device) -> Result<MemoryPlan> {
-        let Self { config, objective, micro_batch_count, batch_size, max_length, .. } = *self;
+        let Self { config, micro_batch_count, batch_size, max_length, .. } = *self;
         let device = &device.create_planner(device.backend().get_free_byte_count()?);
         let (free_byte_count, info) = (device.get_plannable_byte_count()?, device.backend().get_info());
-        let model = &TrainableDecoder::load(device, config, max_length, |_| {
-            unreachable!("a planning device reads no parameter")
-        })?;
-        let _optimizer = Optimizer::new(device, &model.parameters, self.optimizer)?;
+        let read_parameter = |_: &Parameter| unreachable!("a planning device reads no parameter");
+        let models = &self.load_models(device, read_parameter, read_parameter)?;
+        let _optimizer = Optimizer::new(device, &models.0.parameters, self.optimizer)?;
         ensure!(
             device.get_planned_byte_count() <= free_byte_count,
-            "the weights and the optimizer need {}, but {} has {} free: use a smaller model or --optimizer sgd",
+            "the weights and the optimizer need {}, but {} has {} free: use a smaller model or --optimizer adafactor",
             format_gibibytes(device.get_planned_byte_count()),
             info.identifier,
             format_gibibytes(free_byte_count),
         );
 
-        let tokens = &vec![Token::new(0, true); max_length];
-        let partner =
-            matches!(objective, Objective::Preference { .. }).then_some(Partner::Rejected { tokens, reference: 0.0 });
+        let (tokens, stepper) = (&vec![Token::new(0, true); max_length], self.create_stepper(device, models));
+        let mixed =
+            find_algorithm!(self.optimizer.algorithms, Mixup {}).map(|()| Partner::Mixed { tokens, share: 0.5 });
+        let partner = mixed.or(self.dpo_beta.map(|_| Partner::Rejected { tokens, reference: 0.0 }));
         let measure = |pass_size: usize| {
-            let pass = vec![Example { tokens, partner, is_window: false }; pass_size];
-            Stepper { device, model, objective }.plan_scratch(&pass, micro_batch_count * batch_size.div_ceil(pass_size))
+            let pass = vec![Example { tokens, partner, is_window: mixed.is_some() }; pass_size];
+            stepper.plan_scratch(&pass, micro_batch_count * batch_size.div_ceil(pass_size))
         };
-        let max_pass_size = (MAX_PASS_TOKEN_COUNT / max_length).max(1);
-        // The router loss is defined per micro-batch, so a split would change it.
-        let (pass_size, scratch_bytes) = if config.moe.as_ref().is_none_or(|moe| moe.aux_loss_coefficient == 0.0) {
-            device.split_to_fit(batch_size.min(max_pass_size), measure)?
-        } else {
-            ensure!(batch_size <= max_pass_size, "a micro-batch is too large: {MEMORY_REMEDY}");
-            (batch_size, measure(batch_size)?)
-        };
-        device.reserve_scratch(scratch_bytes, MEMORY_REMEDY)?;
+        let (pass_size, scratch_bytes) =
+            plan_passes(device, config, (batch_size, max_length), "--batch-size", measure)?;
+        let batch_flag = if is_splittable(config) { "" } else { "--batch-size, " };
+        let remedy =
+            format!("lower {batch_flag}--block-size or --max-seq-len, or pass --algorithm activation_checkpointing");
+        device.reserve_scratch(scratch_bytes, &remedy)?;
         Ok(MemoryPlan {
             peak_bytes: device.get_planned_byte_count() + info.workspace_byte_count,
             scratch_bytes,

@@ -42,6 +42,8 @@ pub struct SupervisedSettings {
     pub text: TextSettings,
     #[serde(flatten)]
     pub data: DataSettings,
+    /// Present for the distillation algorithm.
+    pub teacher: Option<String>,
     /// Present for `dpo`.
     pub dpo_beta: Option<f64>,
     #[serde(flatten)]
@@ -61,6 +63,9 @@ pub struct DataSettings {
     /// Of the windows of a stream.
     pub block_size: usize,
     pub stride: usize,
+    /// Sorts the training documents by length: the shortest first, or the longest.
+    #[serde(skip)]
+    pub is_shortest_first: Option<bool>,
     /// Of rows.
     pub max_seq_len: usize,
 }

@@ -3,12 +3,16 @@
 use anyhow::Result;
 
 use crate::backend::DType::F32;
-use crate::backend::operations::{CrossEntropy, CrossEntropyWeights, FillZero, PreferenceLoss, PreferencePair};
+use crate::backend::operations::{
+    CrossEntropy, CrossEntropyWeights, DivergenceRow, FillZero, PreferenceLoss, PreferencePair, SampleTargets,
+};
 use crate::backend::{Device, Tensor};
 use crate::data::token_file::{Token, count_targets};
+use crate::jobs::opd::heads::Heads;
 use crate::model::batch::{PackedBatch, RowSelection};
-use crate::model::decoder::TrainableDecoder;
+use crate::model::decoder::{Decoder, TrainableDecoder};
 use crate::model::head::OutputHead;
+use crate::random::RandomKey;
 use crate::train::{PendingStep, StepMetrics, create_metrics};
 
 #[derive(Clone, Copy)]
@@ -24,20 +28,26 @@ pub struct Example<'a> {
 pub enum Partner<'a> {
     /// The other side of a preference pair, and the pair's log-ratio under the reference model.
     Rejected { tokens: &'a [Token], reference: f32 },
+    /// Of mixup: a window of the same length, and its share, which is the same for all examples of a pass.
+    Mixed { tokens: &'a [Token], share: f64 },
 }
 
 impl<'a> Example<'a> {
-    pub fn list_sequences(self) -> impl Iterator<Item = &'a [Token]> {
-        let rejected = self.partner.map(|Partner::Rejected { tokens, .. }| tokens);
-        std::iter::once(self.tokens).chain(rejected)
+    pub fn list_sequences(self) -> impl Iterator<Item = &'a [Token]> + Clone {
+        std::iter::once(self.tokens).chain(self.get_rejected().map(|(tokens, _)| tokens))
     }
 
-    fn list_input_counts(self) -> impl Iterator<Item = usize> {
+    fn list_input_counts(self) -> impl Iterator<Item = usize> + Clone {
         self.list_sequences().map(move |tokens| tokens.len() - usize::from(self.is_window))
     }
 
+    fn get_rejected(self) -> Option<(&'a [Token], f32)> {
+        let Some(Partner::Rejected { tokens, reference }) = self.partner else { return None };
+        Some((tokens, reference))
+    }
+
     fn get_reference(self) -> Option<f32> {
-        self.partner.map(|Partner::Rejected { reference, .. }| reference)
+        self.get_rejected().map(|(_, reference)| reference)
     }
 
     /// Returns its number of terms in the mean loss: 1 for a pair, else its targets. An example with none is skipped.
@@ -56,7 +66,19 @@ pub fn count_terms(examples: &[Example]) -> usize {
 #[derive(Clone, Copy)]
 pub enum Objective {
     CrossEntropy(CrossEntropyWeights),
-    Preference { beta: f32 },
+    Preference {
+        beta: f32,
+    },
+    /// The plain cross-entropy on targets that the model samples with this key.
+    SampledTargets(RandomKey),
+}
+
+/// Adds `weight` times KL(teacher, student) at `temperature` to each target's cross-entropy.
+#[derive(Clone, Copy)]
+pub struct Distillation<'a> {
+    pub teacher: &'a Decoder,
+    pub temperature: f32,
+    pub weight: f32,
 }
 
 #[derive(Clone, Copy)]
@@ -64,6 +86,7 @@ pub struct Stepper<'a> {
     pub device: &'a Device,
     pub model: &'a TrainableDecoder,
     pub objective: Objective,
+    pub distillation: Option<Distillation<'a>>,
 }
 
 /// The examples of one forward pass, on the device.
@@ -75,18 +98,30 @@ struct Pass {
     pairs: Vec<PreferencePair>,
 }
 
+/// What a pass needs of its step.
+struct Training {
+    gradient_scale: f32,
+    first_term: usize,
+    /// With distillation: the teacher's hidden states, and a `DivergenceRow` for each term.
+    teacher_rows: Option<(Tensor, Tensor)>,
+}
+
 impl Stepper<'_> {
     /// Adds the gradient of one mean over all terms of `passes`, of which none is empty. Does not wait.
     pub fn accumulate_gradient(self, passes: &[&[Example]]) -> Result<PendingStep> {
         let wait_for_results = self.device.start_download(&self.compute_results(passes)?)?;
-        let (examples, objective) = (passes.concat(), self.objective);
+        let (examples, objective, pass_count) = (passes.concat(), self.objective, passes.len());
         let token_count = examples.iter().flat_map(|example| example.list_input_counts()).sum();
         let (term_count, references) = (count_terms(&examples), list_references(&examples));
+        let divergence_weight = self.distillation.map_or(0.0, |distillation| f64::from(distillation.weight));
         Ok(Box::new(move || {
             let results: Vec<f32> = bytemuck::cast_vec(wait_for_results()?);
-            let (terms, router_losses) = results.split_at(term_count);
+            let (terms, rest) = results.split_at(term_count);
+            let (router_losses, divergences) = rest.split_at(pass_count);
+            let divergences =
+                bytemuck::cast_slice::<_, DivergenceRow>(divergences).iter().map(|row| f64::from(row.loss));
             let mut metrics = objective.summarize_terms(terms, &references);
-            metrics.loss += add_up(router_losses);
+            metrics.loss += add_up(router_losses) + divergence_weight * divergences.sum::<f64>() / term_count as f64;
             Ok(StepMetrics { token_count, ..metrics })
         }))
     }
@@ -103,34 +138,47 @@ impl Stepper<'_> {
     /// Returns the scratch bytes of a step of `pass_count` such passes.
     pub fn plan_scratch(self, pass: &[Example], pass_count: usize) -> Result<usize> {
         self.device.measure_scratch(|| {
-            let _other_results = self.device.allocate_scratch(F32, pass_count, count_terms(pass) + 1)?;
+            let _other_results =
+                self.device.allocate_scratch(F32, pass_count, self.count_results(count_terms(pass), 1))?;
             self.compute_results(&[pass]).map(drop)
         })
     }
 
-    /// Returns a row of all terms, followed by each pass's weighted router loss.
+    fn count_results(self, term_count: usize, pass_count: usize) -> usize {
+        term_count + pass_count + self.distillation.map_or(0, |_| term_count * DivergenceRow::COLUMN_COUNT)
+    }
+
+    /// Returns a column of all terms, each pass's weighted router loss, and any `DivergenceRow` of each term.
     fn compute_results(self, passes: &[&[Example]]) -> Result<Tensor> {
         let Self { device, model, .. } = self;
         let term_count: usize = passes.iter().map(|examples| count_terms(examples)).sum();
-        let results = device.allocate_scratch(F32, term_count + passes.len(), 1)?;
+        let results = device.allocate_scratch(F32, self.count_results(term_count, passes.len()), 1)?;
         device.fill_zero(&FillZero { output: &results })?;
-        let mut first_term = 0;
+        let divergences = results.slice_rows(term_count + passes.len()..results.row_count());
+        let has_router_loss = !matches!(self.objective, Objective::SampledTargets(_));
+        let mut terms = 0..0;
         for (examples, router_loss_index) in passes.iter().zip(term_count..) {
-            let (pass, own_count) = (self.upload_pass(examples)?, count_terms(examples));
+            terms = terms.end..terms.end + count_terms(examples);
+            let pass = self.upload_pass(examples)?;
+            let run_teacher = |Distillation { teacher, .. }: Distillation| {
+                let rows = divergences.reshape(term_count, DivergenceRow::COLUMN_COUNT).slice_rows(terms.clone());
+                anyhow::Ok((pass.selection.select(device, teacher.forward(device, &pass.batch)?)?, rows))
+            };
+            let teacher_rows = self.distillation.map(run_teacher).transpose()?;
+            let training = Training { gradient_scale: 1.0 / term_count as f32, first_term: terms.start, teacher_rows };
             let router_loss = &results.slice_rows(router_loss_index..router_loss_index + 1);
-            let (hidden, activations) =
-                model.forward(device, &pass.batch, router_loss, own_count as f32 / term_count as f32)?;
-            let (hidden, terms) =
-                (pass.selection.select(device, hidden)?, results.slice_rows(first_term..first_term + own_count));
-            self.run_head(&pass, &hidden, &terms, Some(1.0 / term_count as f32))?;
+            let router_loss_weight = if has_router_loss { terms.len() as f32 / term_count as f32 } else { 0.0 };
+            let (hidden, activations) = model.forward(device, &pass.batch, router_loss, router_loss_weight)?;
+            let hidden = pass.selection.select(device, hidden)?;
+            self.run_head(&pass, &hidden, &results.slice_rows(terms.clone()), Some(&training))?;
             model.backward(device, &pass.batch, activations, pass.selection.expand(device, hidden)?)?;
-            first_term += own_count;
         }
         Ok(results)
     }
 
     fn upload_pass(self, examples: &[Example]) -> Result<Pass> {
         let (mut token_ids, mut loss_rows, mut targets, mut pairs) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+        let (mut mixed_ids, mut mixed_targets) = (Vec::new(), Vec::new());
         for example in examples {
             let mut starts = Vec::new();
             for (tokens, input_count) in example.list_sequences().zip(example.list_input_counts()) {
@@ -143,48 +191,100 @@ impl Stepper<'_> {
                 }
                 token_ids.extend(tokens[..input_count].iter().map(|token| token.id()));
             }
-            if let (&[chosen_start, rejected_start], Some(reference)) = (&starts[..], example.get_reference()) {
-                pairs.push(PreferencePair { chosen_start, rejected_start, end: targets.len() as u32, reference });
+            match example.partner {
+                Some(Partner::Rejected { reference, .. }) => {
+                    pairs.push(PreferencePair {
+                        chosen_start: starts[0],
+                        rejected_start: starts[1],
+                        end: targets.len() as u32,
+                        reference,
+                    });
+                }
+                Some(Partner::Mixed { tokens, .. }) => {
+                    mixed_ids.extend(tokens[..tokens.len() - 1].iter().map(|token| token.id()));
+                    mixed_targets.extend(tokens[1..].iter().map(|token| token.id()));
+                }
+                None => {}
             }
         }
-        let lengths = examples.iter().flat_map(|example| example.list_input_counts());
-        let batch = PackedBatch::upload(self.device, token_ids, lengths)?;
-        let selection = RowSelection::upload(self.device, &loss_rows, batch.token_count())?;
-        Ok(Pass { batch, selection, targets: self.device.upload_rows(&targets)?, pairs })
+        let (device, lengths) = (self.device, examples.iter().flat_map(|example| example.list_input_counts()));
+        let mut batch = PackedBatch::upload(device, token_ids, lengths.clone())?;
+        let selection = RowSelection::upload(device, &loss_rows, batch.token_count())?;
+        let targets = if let Some(Partner::Mixed { share, .. }) = examples[0].partner {
+            batch.mixture = Some((Box::new(PackedBatch::upload(device, mixed_ids, lengths)?), share));
+            device.upload_rows(&Vec::from_iter(targets.into_iter().zip(mixed_targets).map(<[u32; 2]>::from)))?
+        } else {
+            device.upload_rows(&targets)?
+        };
+        Ok(Pass { batch, selection, targets, pairs })
     }
 
-    /// Writes `terms`. With `gradient_scale`, overwrites `hidden` with its gradient.
-    fn run_head(self, pass: &Pass, hidden: &Tensor, terms: &Tensor, gradient_scale: Option<f32>) -> Result<()> {
-        let (device, head, vocab_size) = (self.device, self.model.get_head(), self.model.decoder.config.vocab_size);
-        let run_chunks = |losses: &Tensor, weights, gradient_scale: Option<f32>, row_scales: Option<&Tensor>| {
-            OutputHead::list_chunks(hidden.row_count(), vocab_size).try_for_each(|rows| {
-                let slice = |tensor: &Tensor| tensor.slice_rows(rows.clone());
-                let logits = head.compute_logits(device, &slice(hidden), vocab_size)?;
-                device.compute_cross_entropy(&CrossEntropy {
-                    losses: &slice(losses),
-                    logits: &logits,
-                    targets: &slice(&pass.targets),
-                    weights,
-                    gradient_scale,
-                    row_scales: row_scales.map(slice).as_ref(),
-                })?;
-                gradient_scale.map_or(Ok(()), |_| head.backward(device, &slice(hidden), &[logits]))
-            })
+    /// Writes `terms`. In training, overwrites `hidden` with its gradient.
+    fn run_head(self, pass: &Pass, hidden: &Tensor, terms: &Tensor, training: Option<&Training>) -> Result<()> {
+        let Objective::Preference { beta } = self.objective else {
+            return self.run_chunks(pass, hidden, terms, training, None);
         };
-        match (self.objective, gradient_scale) {
-            (Objective::CrossEntropy(weights), Some(_)) => run_chunks(terms, weights, gradient_scale, None),
-            (Objective::CrossEntropy(_), None) => run_chunks(terms, CrossEntropyWeights::PLAIN, None, None),
-            (Objective::Preference { beta }, _) => {
-                // A pair's gradient depends on all its tokens, so the logits are computed twice.
-                let allocate_column = || device.allocate_scratch(F32, hidden.row_count(), 1);
-                let (token_losses, pairs) = (&allocate_column()?, &device.upload_rows(&pass.pairs)?);
-                run_chunks(token_losses, CrossEntropyWeights::PLAIN, None, None)?;
-                device.compute_preference_loss(&PreferenceLoss { log_ratios: terms, token_losses, pairs, beta })?;
-                let backpropagate =
-                    |_| run_chunks(&allocate_column()?, CrossEntropyWeights::PLAIN, gradient_scale, Some(token_losses));
-                gradient_scale.map_or(Ok(()), backpropagate)
-            }
+        // A pair's gradient depends on all its tokens, so the logits are computed twice.
+        let allocate_column = || self.device.allocate_scratch(F32, hidden.row_count(), 1);
+        let (token_losses, pairs) = (&allocate_column()?, &self.device.upload_rows(&pass.pairs)?);
+        self.run_chunks(pass, hidden, token_losses, None, None)?;
+        self.device.compute_preference_loss(&PreferenceLoss { log_ratios: terms, token_losses, pairs, beta })?;
+        training.map_or(Ok(()), |_| self.run_chunks(pass, hidden, &allocate_column()?, training, Some(token_losses)))
+    }
+
+    /// As `run_head`, for the cross-entropy of each target.
+    fn run_chunks(
+        self,
+        pass: &Pass,
+        hidden: &Tensor,
+        losses: &Tensor,
+        training: Option<&Training>,
+        row_scales: Option<&Tensor>,
+    ) -> Result<()> {
+        let (device, head, vocab_size) = (self.device, self.model.get_head(), self.model.decoder.config.vocab_size);
+        let mut weights = match (self.objective, training) {
+            (Objective::CrossEntropy(weights), Some(_)) => weights,
+            _ => CrossEntropyWeights::PLAIN,
+        };
+        if let Some((_, share)) = pass.batch.mixture {
+            weights.targets = [1.0 - share, share].map(|share| weights.targets[0] * share as f32);
         }
+        for rows in OutputHead::list_chunks(hidden.row_count(), vocab_size) {
+            let slice = |tensor: &Tensor| tensor.slice_rows(rows.clone());
+            let (hidden, targets) = (&slice(hidden), &slice(&pass.targets));
+            let logits = &head.compute_logits(device, hidden, vocab_size)?;
+            if let (Objective::SampledTargets(key), Some(training)) = (self.objective, training) {
+                device.sample_targets(&SampleTargets {
+                    targets,
+                    logits,
+                    key,
+                    first_index: (training.first_term + rows.start) as u32,
+                })?;
+            }
+            let (gradient_scale, row_scales) =
+                (training.map(|training| training.gradient_scale), row_scales.map(slice));
+            let (losses, row_scales) = (&slice(losses), row_scales.as_ref());
+            device.compute_cross_entropy(&CrossEntropy {
+                losses,
+                logits,
+                targets,
+                weights,
+                gradient_scale,
+                row_scales,
+            })?;
+            let Some(Training { gradient_scale, teacher_rows, .. }) = training else { continue };
+            let mut logit_gradients = vec![logits.clone()];
+            if let (Some(Distillation { teacher, temperature, weight }), Some((teacher_hidden, results))) =
+                (self.distillation, teacher_rows)
+            {
+                let (student, teacher, gradient_scale) =
+                    (self.model.get_head(), teacher.get_head(), Some(weight * gradient_scale));
+                let heads = Heads { student, teacher, beta: 0.0, temperature, gradient_scale };
+                logit_gradients.push(heads.compare_chunk(device, &slice(results), hidden, &slice(teacher_hidden))?);
+            }
+            head.backward(device, hidden, &logit_gradients)?;
+        }
+        Ok(())
     }
 }
 

@@ -1,5 +1,6 @@
 //! `retort pretrain`, `sft` and `dpo`.
 
+mod algorithms;
 mod data;
 mod khaosz;
 mod training;

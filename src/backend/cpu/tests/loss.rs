@@ -138,3 +138,20 @@ fn preference_loss_matches_its_formula_and_finite_differences() -> Result<()> {
     fixture.assert_matches(token_losses, &expected);
     Ok(())
 }
+
+#[test]
+fn sampled_targets_follow_the_softmax() -> Result<()> {
+    let (fixture, logits, row_count) = (Fixture::new(F32), [0.0, 1.0, -1.0, 9.0, 9.0, 9.0, 9.0, 9.0], 20_000);
+    let (targets, padded) = (&fixture.allocate(U32, row_count, 1), fixture.upload(F32, &logits.repeat(row_count), 8));
+    let arguments =
+        SampleTargets { targets, logits: &padded.slice_columns(0..3), key: RandomKey([1, 2]), first_index: 0 };
+    fixture.device.sample_targets(&arguments)?;
+    let mut frequencies = [0.0; 3];
+    fixture
+        .device
+        .download::<u32>(targets)?
+        .into_iter()
+        .for_each(|id| frequencies[id as usize] += 1.0 / row_count as f64);
+    assert_close(&frequencies, &compute_softmax(&[0.0, 1.0, -1.0]), 0.02);
+    Ok(())
+}

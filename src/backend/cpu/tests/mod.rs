@@ -8,7 +8,6 @@ mod encoder;
 mod loss;
 mod memory;
 mod moe;
-mod optimizer;
 mod sampling;
 
 use std::cell::Cell;
