@@ -32,6 +32,10 @@ struct Gelu {
     }
 };
 
+struct Identity {
+    __device__ static ValueAndDerivative evaluate(float value) { return {value, 1.0f}; }
+};
+
 struct Relu {
     // A NaN is propagated, so that the optimizer skips the step.
     __device__ static ValueAndDerivative evaluate(float input) {
@@ -112,9 +116,10 @@ __device__ void run_activation(const ActivationParams<T>& params) {
         backpropagate_##name(const __grid_constant__ Params params) { \
         run_activation<Function, true>(params);                       \
     }
-#define DEFINE_KERNELS(T, suffix)                           \
-    DEFINE_PASSES(GateParams<T>, Silu, swiglu_##suffix)     \
-    DEFINE_PASSES(GateParams<T>, Gelu, geglu_##suffix)      \
-    DEFINE_PASSES(ActivationParams<T>, Relu, relu_##suffix) \
+#define DEFINE_KERNELS(T, suffix)                                   \
+    DEFINE_PASSES(GateParams<T>, Silu, swiglu_##suffix)             \
+    DEFINE_PASSES(GateParams<T>, Gelu, geglu_##suffix)              \
+    DEFINE_PASSES(ActivationParams<T>, Identity, identity_##suffix) \
+    DEFINE_PASSES(ActivationParams<T>, Relu, relu_##suffix)         \
     DEFINE_PASSES(ActivationParams<T>, Gelu, gelu_##suffix)
 FOR_EACH_OPERAND_TYPE(DEFINE_KERNELS)

@@ -16,6 +16,7 @@ pub enum Purpose {
     GradientNoise = 10,
     Mixup = 11,
     SampledTargets = 12,
+    AdapterDropout = 13,
 }
 
 /// The key of one random stream.

@@ -10,6 +10,28 @@ use crate::random::RandomKey;
 pub struct Linear {
     pub weight: Tensor,
     pub bias: Option<Tensor>,
+    /// Present if the layer is frozen. The decode kernels need them merged into `weight`.
+    pub adapters: Option<Vec<LowRank>>,
+}
+
+impl Linear {
+    pub fn new(weight: Tensor, bias: Option<Tensor>) -> Self {
+        Self { weight, bias, adapters: None }
+    }
+}
+
+/// LoRA: adds `scale * up * down * dropout(input)` to some of a layer's outputs.
+#[derive(Clone)]
+pub struct LowRank {
+    pub outputs: std::ops::Range<usize>,
+    /// Operands: `down` is [rank, in], and `up` is [out, rank].
+    pub factors: [Tensor; 2],
+    pub gradients: [Tensor; 2],
+    pub scale: f64,
+    /// The `site` of its `Dropout`.
+    pub site: u32,
+    /// The `rows` and the `probability` of its `Dropout`, during a training pass.
+    pub dropout: Option<(Tensor, f32)>,
 }
 
 #[derive(Clone)]
@@ -33,6 +55,12 @@ pub struct LayerWeights {
     /// Gate rows, then up rows.
     pub gate_up: Linear,
     pub down: Linear,
+}
+
+impl LayerWeights {
+    pub fn list_linears(&mut self) -> [&mut Linear; 4] {
+        [&mut self.qkv, &mut self.output, &mut self.gate_up, &mut self.down]
+    }
 }
 
 /// Views of a decoder's parameters, or of their gradients.

@@ -60,6 +60,7 @@ pub struct OpdReport {
 pub fn create_planner(workload: &OpdWorkload) -> Result<MemoryPlanner> {
     Ok(MemoryPlanner {
         student: parse_config(&workload.student)?,
+        adapter: None,
         teacher: parse_config(&workload.teacher)?,
         optimizer: OptimizerSettings::create_adamw(workload.learning_rate),
         rollout: RolloutSettings {

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, bail, ensure};
 use clap::{Args, ValueEnum};
 
+use super::UsageError;
 use super::arguments::{ComputeArguments, ModelArguments};
 use crate::console::{print_line, print_notice};
 use crate::data::pipeline::{AuxiliaryFiles, TextPipeline, TextSettings};
@@ -13,6 +14,7 @@ use crate::formats::dtype::StorageDType;
 use crate::formats::output::check_output;
 use crate::formats::source::{AUXILIARY_FILE_NAMES, CONFIG_NAME, ModelSource, RequiredFiles, TOKENIZER_NAME};
 use crate::formats::tensors::SAFETENSORS_NAME;
+use crate::model::adapter::AdapterSettings;
 use crate::model::stored::{SaveOptions, StoredModel};
 
 const PTH_STEM: &str = "model";
@@ -23,6 +25,8 @@ enum Format {
     Qwen3,
     /// A PyTorch state dict, model_HIDDEN[_moe].pth, for MiniMind's scripts
     Pth,
+    /// The model with --adapter added to its weights
+    Merged,
 }
 
 #[derive(Args)]
@@ -33,10 +37,13 @@ pub struct ExportArguments {
     /// The format to write
     #[arg(long)]
     format: Format,
+    /// The directory of a LoRA adapter
+    #[arg(long, value_name = "DIR", required_if_eq("format", "merged"))]
+    adapter: Option<String>,
     /// The directory to write
     #[arg(long, value_name = "DIR")]
     out: PathBuf,
-    /// float32, bfloat16 or float16 [default: the input's]
+    /// float32, bfloat16 or float16 [default: the input's; float32 for merged]
     #[arg(long, value_name = "DTYPE")]
     save_dtype: Option<StorageDType>,
     /// Replaces an earlier export in --out
@@ -55,27 +62,39 @@ impl ExportArguments {
     pub fn run(self) -> Result<()> {
         self.compute.initialize_threads()?;
         let source = ModelSource::resolve(&self.model, RequiredFiles::Model)?;
-        let model = StoredModel::open(&source, &self.model_options.collect_overrides())?;
+        if self.adapter.is_some() && !matches!(self.format, Format::Merged) {
+            bail!(UsageError("--adapter needs --format merged; export that result to another format".to_owned()));
+        }
+        let mut model = StoredModel::open(&source, &self.model_options.collect_overrides())?;
+        model.add_adapter(&AdapterSettings { adapter: self.adapter.clone(), ..Default::default() }, &self.model, 0)?;
+        // An adapter is saved with the template and the stop tokens that it was trained with.
+        let adapter_tokenizer =
+            self.adapter.clone().filter(|directory| Path::new(directory).join(TOKENIZER_NAME).exists());
+        let tokenizer = self.model_options.tokenizer.or(adapter_tokenizer);
         model.notices.iter().for_each(print_notice);
-        let has_text_files = source.path().join(TOKENIZER_NAME).exists()
-            || self.model_options.tokenizer.is_some()
-            || self.chat_template.is_some();
+        let has_text_files =
+            source.path().join(TOKENIZER_NAME).exists() || tokenizer.is_some() || self.chat_template.is_some();
         let (files, inputs) = if has_text_files {
-            let (tokenizer, chat_template) = (self.model_options.tokenizer, self.chat_template);
-            let settings = TextSettings { tokenizer, chat_template, ..TextSettings::default() };
+            let settings = TextSettings { tokenizer, chat_template: self.chat_template, ..TextSettings::default() };
             let pipeline = TextPipeline::open(&source, None, &settings)?;
             (pipeline.files, pipeline.input_paths)
         } else {
             print_notice(format_args!("{} has no tokenizer; --tokenizer adds one to the export", self.model));
             (AuxiliaryFiles::new(), vec![source.path().to_owned()])
         };
-        check_output(&self.out, self.overwrite, &inputs)?;
+        check_output(&self.out, self.overwrite, &[inputs, model.list_adapter_files()].concat())?;
         check_only_exported_files(&self.out)?;
-        let dtype = self.save_dtype.unwrap_or(model.get_stored_dtype());
+        // 16 bits would round most of an adapter's change away.
+        let dtype = self.save_dtype.unwrap_or(if self.adapter.is_some() {
+            StorageDType::Float32
+        } else {
+            model.get_stored_dtype()
+        });
         let options = SaveOptions { dtype, files, pth_stem: PTH_STEM.to_owned() };
         match self.format {
             Format::Qwen3 => model.export_qwen3(&self.out, &options)?,
             Format::Pth => model.export_pth(&self.out, &options)?,
+            Format::Merged => model.export_merged(&self.out, &options)?,
         }
         print_line(format_args!("wrote {} in {dtype}", self.out.display()));
         Ok(())

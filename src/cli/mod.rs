@@ -1,5 +1,6 @@
 //! The command line: flags become plain settings here, and errors become exit statuses.
 
+mod adapter;
 pub mod arguments;
 mod bench;
 mod decisions;
@@ -58,7 +59,7 @@ enum Command {
     Generate(generate::GenerateArguments),
     /// Writes the token sequences that a job would train on
     Render(render::RenderArguments),
-    /// Converts a model to Qwen3 or to a .pth file
+    /// Converts a model to Qwen3 or to a .pth file, or merges an adapter into it
     Export(export::ExportArguments),
     /// Compares every CUDA kernel with its CPU reference
     Verify(verify::VerifyArguments),

@@ -5,6 +5,7 @@ use clap::Args;
 use serde_json::Value;
 
 use super::UsageError;
+use super::adapter::AdapterArguments;
 use super::arguments::{
     ComputeArguments, DataArguments, ModelArguments, TemplateArguments, parse_assignment, parse_fraction,
     parse_positive,
@@ -59,6 +60,8 @@ pub struct OpdArguments {
     #[arg(long, value_name = "WHEN", default_value = "auto", help_heading = "Model")]
     teacher_offload: TeacherOffload,
     #[command(flatten)]
+    adapter: AdapterArguments,
+    #[command(flatten)]
     template: TemplateArguments,
     #[command(flatten)]
     pub compute: ComputeArguments,
@@ -72,6 +75,10 @@ impl OpdArguments {
         let (Some(student), Some(teacher), [_, ..]) = (self.student, self.teacher, &self.data.data[..]) else {
             bail!(UsageError("opd needs --student, --teacher and --data".to_owned()));
         };
+        let adapter = self.adapter.create_settings();
+        if adapter.is_enabled() && pth_copy.is_some() {
+            bail!(UsageError("LoRA writes an adapter and no .pth file; pass --student and --out".to_owned()));
+        }
         let (run_path, mode) = self.training.select_run_directory("opd")?;
         let settings = OpdSettings {
             student,
@@ -80,6 +87,7 @@ impl OpdArguments {
             teacher_overrides: self.teacher_set.into_iter().collect(),
             text: self.template.create_settings(&self.model),
             sampling: self.sampling.create_settings(self.data)?,
+            adapter,
             lmbda: self.lmbda,
             beta: self.beta,
             distill_temperature: self.distill_temperature,

@@ -6,6 +6,7 @@ use anyhow::{Context, Result, bail};
 use clap::Args;
 
 use super::UsageError;
+use super::adapter::AdapterArguments;
 use super::arguments::{ComputeArguments, ModelArguments, TemplateArguments, parse_count, parse_positive};
 use super::training::{TrainingArguments, publish_run};
 use crate::formats::dtype::StorageDType;
@@ -107,6 +108,7 @@ impl SharedArguments {
             overrides: sequences.model_options.collect_overrides(),
             data: DataSettings { eval_data, eval_fraction, ..sequences.create_settings(job)? },
             text: sequences.template.create_settings(&sequences.model_options),
+            adapter: Default::default(),
             teacher,
             dpo_beta: None,
             training: training.create_settings(job.get_name(), compute.seed)?,
@@ -162,15 +164,22 @@ impl PretrainArguments {
 }
 
 #[derive(Args, Debug)]
-#[command(mut_arg("lr", |flag| flag.default_value("2e-5")))]
+#[command(mut_arg("lr", |flag| flag.help("The peak learning rate [default: 2e-5, or 2e-4 with LoRA]")))]
 pub struct SftArguments {
     #[command(flatten)]
     pub shared: SharedArguments,
+    #[command(flatten)]
+    adapter: AdapterArguments,
 }
 
 impl SftArguments {
-    pub fn run(self) -> Result<()> {
-        self.shared.run(JobKind::Sft, |_| Ok(()))
+    pub fn run(mut self) -> Result<()> {
+        let adapter = self.adapter.create_settings();
+        self.shared.training.lr.get_or_insert(if adapter.is_enabled() { 2e-4 } else { 2e-5 });
+        self.shared.run(JobKind::Sft, |settings| {
+            settings.adapter = adapter;
+            Ok(())
+        })
     }
 }
 
@@ -182,12 +191,14 @@ pub struct DpoArguments {
     dpo_beta: f64,
     #[command(flatten)]
     pub shared: SharedArguments,
+    #[command(flatten)]
+    adapter: AdapterArguments,
 }
 
 impl DpoArguments {
     pub fn run(self) -> Result<()> {
         self.shared.run(JobKind::Dpo, |settings| {
-            settings.dpo_beta = Some(self.dpo_beta);
+            (settings.dpo_beta, settings.adapter) = (Some(self.dpo_beta), self.adapter.create_settings());
             Ok(())
         })
     }

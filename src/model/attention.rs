@@ -40,6 +40,7 @@ impl<'a> AttentionSettings<'a> {
         [0..self.heads.query_size(), self.heads.query_size()..self.heads.qkv_size()].map(|outputs| Linear {
             weight: qkv.weight.slice_rows(outputs.clone()),
             bias: qkv.bias.as_ref().map(|bias| bias.slice_columns(outputs)),
+            adapters: None,
         })
     }
 }

@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 
+use super::adaptation::Adaptation;
 use super::attention::{self, AttentionActivations, AttentionSettings};
 use super::batch::PackedBatch;
 use super::config::DecoderConfig;
@@ -84,6 +85,14 @@ impl Decoder {
         let (weights, rope_table) =
             (layout.create_views(config, &operands), config.rope.upload_table(device, max_length)?);
         Ok(Self { config: config.clone(), layout, operands, weights, rope_table, offloaded_layers: None })
+    }
+
+    /// Returns the same model on other views. It may not be offloaded.
+    pub(super) fn replace_weights(&self, weights: DecoderWeights) -> Self {
+        let Self { config, layout, operands, rope_table, .. } = self;
+        let (config, layout, operands, rope_table) =
+            (config.clone(), layout.clone(), operands.clone(), rope_table.clone());
+        Self { config, layout, operands, weights, rope_table, offloaded_layers: None }
     }
 
     /// Returns each token's hidden state after the final norm.
@@ -175,6 +184,8 @@ pub struct TrainableDecoder {
     pub gradients: DecoderWeights,
     /// `forward` keeps only each layer's input, and `backward` runs the layer again.
     pub recomputes_layers: bool,
+    /// Present if `parameters` are those of adapters, and `decoder` is frozen.
+    pub(super) adaptation: Option<Adaptation>,
 }
 
 enum SavedLayer {
@@ -184,6 +195,8 @@ enum SavedLayer {
 
 /// What `TrainableDecoder::backward` needs from the forward pass.
 pub struct Activations {
+    /// The decoder with the dropout masks of this pass, if it has any.
+    masked: Option<Decoder>,
     layers: Vec<SavedLayer>,
     final_residual: Tensor,
     probability_gradients: Option<Tensor>,
@@ -202,11 +215,11 @@ impl TrainableDecoder {
         let parameters = TrainableParameters::load(device, layout.clone(), 0..layout.element_count, read_parameter)?;
         let gradients = layout.create_views(config, &parameters.gradient);
         let decoder = Decoder::new(device, config, max_length, layout, parameters.operands.clone())?;
-        Ok(Self { decoder, parameters, gradients, recomputes_layers: false })
+        Ok(Self { decoder, parameters, gradients, recomputes_layers: false, adaptation: None })
     }
 
     pub fn get_head(&self) -> OutputHead<'_> {
-        OutputHead { gradient: Some(&self.gradients.head), ..self.decoder.get_head() }
+        OutputHead { gradient: self.adaptation.is_none().then_some(&self.gradients.head), ..self.decoder.get_head() }
     }
 
     /// Returns each token's hidden state after the final norm. A model with experts writes its router loss times
@@ -218,7 +231,8 @@ impl TrainableDecoder {
         router_loss: &Tensor,
         router_loss_weight: f32,
     ) -> Result<(Tensor, Activations)> {
-        let decoder = &self.decoder;
+        let masked = self.add_dropout(device, batch)?;
+        let decoder = masked.as_ref().unwrap_or(&self.decoder);
         let moe = decoder.config.moe.as_ref();
         let statistics = moe.map(|moe| device.allocate_scratch(F32, moe.layer_indices.len(), 2 * moe.expert_count));
         let statistics = statistics.transpose()?;
@@ -242,7 +256,7 @@ impl TrainableDecoder {
                 is_pooled: moe.is_aux_loss_pooled,
             })?;
         }
-        Ok((hidden, Activations { layers, final_residual, probability_gradients }))
+        Ok((hidden, Activations { masked, layers, final_residual, probability_gradients }))
     }
 
     /// Accumulates the gradient of every parameter below the output head.
@@ -253,8 +267,8 @@ impl TrainableDecoder {
         activations: Activations,
         hidden_gradient: Tensor,
     ) -> Result<()> {
-        let Self { decoder, gradients, .. } = self;
-        let Activations { layers, final_residual, probability_gradients } = activations;
+        let Activations { masked, layers, final_residual, probability_gradients } = activations;
+        let (decoder, gradients) = (masked.as_ref().unwrap_or(&self.decoder), &self.gradients);
         let residual_gradient = &create_residual_gradient(device, &hidden_gradient)?;
         let backpropagate_norm = |gradient, sum, weight, weight_gradient| {
             decoder.get_norm(weight).backward(device, residual_gradient, (weight_gradient, None), sum, gradient)
@@ -281,6 +295,10 @@ impl TrainableDecoder {
                 &gradients.attention_norm,
             )?;
         }
-        batch.backpropagate(device, &gradients.embedding, residual_gradient)
+        if self.adaptation.is_some() {
+            Ok(())
+        } else {
+            batch.backpropagate(device, &gradients.embedding, residual_gradient)
+        }
     }
 }

@@ -40,6 +40,15 @@ impl StoredModel {
         })
     }
 
+    /// Atomically replaces `directory` by this model, in its own format, with its adapter added to the weights.
+    pub fn export_merged(&self, directory: &Path, options: &SaveOptions) -> Result<()> {
+        let read_range = |range: std::ops::Range<usize>| {
+            let mut values = self.read_range(range.clone())?;
+            self.adapter.iter().try_for_each(|adapter| adapter.merge_into(&mut values, range.start)).map(|()| values)
+        };
+        atomic::replace_directory(directory, |directory| self.write_base_files(directory, &read_range, options))
+    }
+
     fn create_qwen3_config(&self) -> Result<JsonObject> {
         let config = &self.config;
         let (theta, scaling) = parse_rope(Fields(&self.config_json), Family::MiniMind)?;

@@ -165,6 +165,6 @@ impl<'a> ViewCursor<'a> {
     }
 
     pub fn take_linear(&mut self, count: usize, has_bias: bool) -> Linear {
-        Linear { weight: self.take_group(count), bias: has_bias.then(|| self.take_group(count)) }
+        Linear::new(self.take_group(count), has_bias.then(|| self.take_group(count)))
     }
 }

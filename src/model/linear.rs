@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 
+use super::low_rank;
 use crate::backend::decode::Linear;
 use crate::backend::operations::{AddBias, BiasGradient, GroupedMatmul, Matmul, MatmulForm, Routing};
 use crate::backend::{Device, Tensor};
@@ -14,6 +15,7 @@ pub fn forward(device: &Device, layer: &Linear, input: &Tensor, routing: Option<
     if let Some(bias) = &layer.bias {
         device.add_bias(&AddBias { rows: &output, bias })?;
     }
+    layer.adapters.iter().flatten().try_for_each(|adapter| low_rank::forward(device, adapter, &output, input))?;
     Ok(output)
 }
 
@@ -38,11 +40,20 @@ pub fn backward_into(
     output_gradient: &Tensor,
     routing: Option<&Routing>,
 ) -> Result<()> {
-    accumulate_gradients(device, gradients, input, output_gradient, routing)?;
-    multiply(device, input_gradient, (output_gradient, &layer.weight), MatmulForm::InputGradient, routing)
+    if layer.adapters.is_none() {
+        accumulate_gradients(device, gradients, input, output_gradient, routing)?;
+    }
+    let adapters = layer.adapters.iter().flatten();
+    let rank_gradients =
+        adapters.clone().map(|adapter| low_rank::accumulate_gradients(device, adapter, input, output_gradient));
+    let rank_gradients = rank_gradients.collect::<Result<Vec<_>>>()?;
+    multiply(device, input_gradient, (output_gradient, &layer.weight), MatmulForm::InputGradient, routing)?;
+    adapters
+        .zip(&rank_gradients)
+        .try_for_each(|(adapter, gradient)| low_rank::add_input_gradient(device, adapter, input_gradient, gradient))
 }
 
-/// As `backward`, for a dense layer whose input has another use: adds to `input_gradient`, and returns it.
+/// As `backward`, for a dense layer without adapters whose input has another use: adds to `input_gradient`, and returns it.
 pub fn backward_onto(
     device: &Device,
     input_gradient: Tensor,

@@ -78,7 +78,10 @@ pub fn backward(
         probability_gradient,
         routing,
     })?;
-    linear::multiply(device, &router_gradients.weight, (logit_gradient, &input), MatmulForm::WeightGradient, None)?;
+    // The router is frozen with its experts.
+    if layer.gate_up.adapters.is_none() {
+        linear::multiply(device, &router_gradients.weight, (logit_gradient, &input), MatmulForm::WeightGradient, None)?;
+    }
 
     // From here on, `expert_outputs` and `input` hold their own gradients.
     device.dispatch_tokens(&DispatchTokens { slot_rows, token_rows: output_gradient, routing, is_weighted: true })?;

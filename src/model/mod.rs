@@ -1,5 +1,8 @@
 //! The decoder family and the decision encoder, written once over the backend.
 
+pub mod adaptation;
+pub mod adapter;
+mod adapter_config;
 mod attention;
 pub mod batch;
 pub mod config;
@@ -13,6 +16,7 @@ pub mod initialization;
 mod khaosz;
 pub mod layout;
 pub mod linear;
+mod low_rank;
 mod mlp;
 mod offload;
 pub mod parameters;

@@ -41,6 +41,8 @@ pub struct TrainableParameters {
     pub gradient: Tensor,
     /// Present if the embedding is trained and only its looked-up rows get a gradient.
     pub embedding_usage: Option<EmbeddingUsage>,
+    /// They are a LoRA adapter, and so have no embedding.
+    pub is_adapter: bool,
 }
 
 impl TrainableParameters {
@@ -60,7 +62,7 @@ impl TrainableParameters {
         })?;
         let (master, gradient) =
             (master.unwrap_or(operands.clone()), allocate_zeros(device, F32, trained_range.len())?);
-        Ok(Self { layout, master, operands, trained_range, gradient, embedding_usage: None })
+        Ok(Self { layout, master, operands, trained_range, gradient, embedding_usage: None, is_adapter: false })
     }
 
     /// Returns `operands` if it is a copy of `master`.

@@ -4,9 +4,11 @@ use std::borrow::Cow;
 use std::collections::HashSet;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
+use std::rc::Rc;
 
 use anyhow::{Context, Result, bail, ensure};
 
+use super::adapter::{ADAPTER_CONFIG_NAME, AdapterSettings, StoredAdapter};
 use super::config::DecoderConfig;
 use super::config_file::{apply_overrides, check_no_dropout, parse_config};
 use super::inferred_config::infer_config;
@@ -31,6 +33,8 @@ pub struct StoredModel {
     pub notices: Vec<String>,
     /// `config.json` with the overrides applied, unknown keys included.
     pub config_json: JsonObject,
+    /// If present, this is what is trained and saved.
+    pub adapter: Option<Rc<StoredAdapter>>,
     /// Present if the files are KHAOSZ's. `config_json` is then that of the equal Llama model.
     khaosz: Option<KhaoszFormat>,
     weights: Weights,
@@ -59,6 +63,12 @@ pub struct SaveOptions {
     pub pth_stem: String,
 }
 
+impl SaveOptions {
+    pub(super) fn list_files(&self) -> impl Iterator<Item = (String, Vec<u8>)> {
+        self.files.iter().map(|(&name, contents)| (name.to_owned(), contents.to_vec()))
+    }
+}
+
 impl StoredModel {
     /// Reads the config and the tensor headers, and validates every name and shape.
     pub fn open(source: &ModelSource, overrides: &JsonObject) -> Result<Self> {
@@ -76,6 +86,11 @@ impl StoredModel {
         let ((config, config_json), weight_path, tensors) = match source {
             ModelSource::Directory(directory) => {
                 let config_path = directory.join(CONFIG_NAME);
+                ensure!(
+                    config_path.exists() || !directory.join(ADAPTER_CONFIG_NAME).exists(),
+                    "{} is a LoRA adapter; pass it as --adapter beside its base model, or merge them with retort export --format merged",
+                    describe()
+                );
                 let configs = parse(json::read_object(&config_path)?, &mut notices, &config_path)?;
                 let weight_path = tensors::find_weight_file(directory)?;
                 (configs, weight_path.clone(), tensors::open_file(&weight_path)?)
@@ -96,7 +111,17 @@ impl StoredModel {
             match_tensors(&config, &stored_layout, &tensors).with_context(|| weight_path.display().to_string())?;
         let notices = notices.iter().map(|notice| format!("{}: {notice}", describe())).collect();
         let weights = Weights::File { path: weight_path, tensors };
-        Ok(Self { source: source.clone(), config, layout, notices, config_json, khaosz, weights, stored_spans })
+        Ok(Self {
+            source: source.clone(),
+            config,
+            layout,
+            notices,
+            config_json,
+            adapter: None,
+            khaosz,
+            weights,
+            stored_spans,
+        })
     }
 
     /// Returns a model with random weights. `source` has its tokenizer.
@@ -110,7 +135,13 @@ impl StoredModel {
         let config = parse_config(&config_json).context("the new model's config")?;
         let (layout, weights) = (ParameterLayout::new(&config), Weights::New(Initializer::new(&config_json, seed)?));
         let stored_spans = layout.parameters.iter().map(From::from).collect();
-        Ok(Self { source, config, layout, notices, config_json, khaosz: None, weights, stored_spans })
+        Ok(Self { source, config, layout, notices, config_json, adapter: None, khaosz: None, weights, stored_spans })
+    }
+
+    /// Adds the adapter that `settings` select, if any. `name` is the argument that selected this model.
+    pub fn add_adapter(&mut self, settings: &AdapterSettings, name: &str, seed: u64) -> Result<()> {
+        self.adapter = StoredAdapter::open(settings, &self.layout, name, seed)?.map(Rc::new);
+        Ok(())
     }
 
     /// Rejects a config that can run inference but cannot be trained.
@@ -156,8 +187,19 @@ impl StoredModel {
         }
     }
 
-    /// Writes this model, with the values of `read_range`, into an existing directory.
+    /// Writes this model, or else its adapter, with the values of `read_range`, into an existing directory.
     pub fn write_files(&self, directory: &Path, read_range: &RangeReader, options: &SaveOptions) -> Result<()> {
+        let Some(adapter) = &self.adapter else { return self.write_base_files(directory, read_range, options) };
+        adapter.write_weights(directory, read_range, options)?;
+        write_named_files(directory, &adapter.list_metadata(options))
+    }
+
+    pub(super) fn write_base_files(
+        &self,
+        directory: &Path,
+        read_range: &RangeReader,
+        options: &SaveOptions,
+    ) -> Result<()> {
         let read_stored_range =
             |range: Range<usize>| Ok(self.reorder_rows(&range, read_range(range.clone())?, RowOrder::Interleaved));
         write_safetensors(directory, &self.stored_spans, &read_stored_range, options.dtype)?;
@@ -179,7 +221,10 @@ impl StoredModel {
 
     /// Returns the names and contents of the files that accompany weights with the names of `layout`.
     pub fn list_metadata(&self, options: &SaveOptions) -> Vec<(String, Vec<u8>)> {
-        format_metadata(self.config_json.clone(), options)
+        match &self.adapter {
+            Some(adapter) => adapter.list_metadata(options),
+            None => format_metadata(self.config_json.clone(), options),
+        }
     }
 
     /// Returns the files that the config and the weights are read from.
@@ -188,6 +233,10 @@ impl StoredModel {
         let mut paths = Vec::from_iter(self.source.directory().map(|directory| directory.join(CONFIG_NAME)));
         paths.extend(tensors::list_weight_files(path)?);
         Ok(paths)
+    }
+
+    pub fn list_adapter_files(&self) -> Vec<PathBuf> {
+        self.adapter.as_deref().map_or_default(StoredAdapter::list_files)
     }
 
     /// Returns MiniMind's file name, `STEM_HIDDEN[_moe].pth`.
@@ -240,13 +289,25 @@ pub(super) fn write_safetensors(
     read_range: &RangeReader,
     dtype: StorageDType,
 ) -> Result<()> {
+    write_tensor_file(&directory.join(SAFETENSORS_NAME), spans, read_range, dtype)
+}
+
+pub(super) fn write_tensor_file(
+    path: &Path,
+    spans: &[TensorSpan],
+    read_range: &RangeReader,
+    dtype: StorageDType,
+) -> Result<()> {
     let get_values = |index: usize| spans[index].read_finite_values(read_range);
-    safetensors::write_tensors(&directory.join(SAFETENSORS_NAME), &list_entries(spans), dtype, get_values)
+    safetensors::write_tensors(path, &list_entries(spans), dtype, get_values)
 }
 
 /// Writes the config with its dtype, and the tokenizer, template and generation files.
 pub(super) fn write_metadata(directory: &Path, config: JsonObject, options: &SaveOptions) -> Result<()> {
-    let files = format_metadata(config, options);
+    write_named_files(directory, &format_metadata(config, options))
+}
+
+fn write_named_files(directory: &Path, files: &[(String, Vec<u8>)]) -> Result<()> {
     files.iter().try_for_each(|(name, contents)| atomic::write_file(&directory.join(name), contents))
 }
 
@@ -255,8 +316,7 @@ fn format_metadata(mut config: JsonObject, options: &SaveOptions) -> Vec<(String
     for key in ["dtype", "torch_dtype"] {
         config.insert(key.to_owned(), options.dtype.get_name().into());
     }
-    let files = options.files.iter().map(|(&name, contents)| (name.to_owned(), contents.to_vec()));
-    files.chain([(CONFIG_NAME.to_owned(), json::format_object(&config))]).collect()
+    options.list_files().chain([(CONFIG_NAME.to_owned(), json::format_object(&config))]).collect()
 }
 
 /// Finds the tensor of each parameter, and rejects any that is missing, unexpected or of another shape.

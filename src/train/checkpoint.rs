@@ -19,6 +19,7 @@ use crate::backend::Tensor;
 use crate::formats::dtype::StorageDType;
 use crate::formats::safetensors;
 use crate::formats::tensors::{SAFETENSORS_NAME, TensorEntry};
+use crate::model::adapter::ADAPTER_WEIGHTS_NAME;
 use crate::model::layout::ParameterLayout;
 
 const CHUNK_ELEMENT_COUNT: usize = 1 << 21;
@@ -92,7 +93,8 @@ impl Checkpoint {
 fn list_buffers<'a>(optimizer: &'a Optimizer) -> impl Iterator<Item = (String, &'a Tensor, ParameterLayout)> {
     let (parameters, state) = (optimizer.parameters, optimizer.list_state().zip(1..));
     let state = state.map(|((buffer, layout), index)| (format!("optimizer-{index}.safetensors"), buffer, layout));
-    once((SAFETENSORS_NAME.to_owned(), &parameters.master, parameters.layout.clone())).chain(state)
+    let name = if parameters.is_adapter { ADAPTER_WEIGHTS_NAME } else { SAFETENSORS_NAME };
+    once((name.to_owned(), &parameters.master, parameters.layout.clone())).chain(state)
 }
 
 fn list_chunks(layout: &ParameterLayout) -> impl Iterator<Item = Range<usize>> {

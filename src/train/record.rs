@@ -35,6 +35,7 @@ const MUTABLE_SETTINGS: &[&str] = &[
     "data",
     "eval_data",
     "model",
+    "adapter",
     "variant",
     "questions",
     "calibration_data",

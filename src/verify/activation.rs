@@ -26,6 +26,9 @@ pub(super) fn add_cases(table: &mut CaseTable) {
             table.add(purpose, name, move |harness| run_gate(harness, kind, row_count, size, amplitude));
         }
     }
+    table.add(Check, "activation/identity-131x40-dropout", |harness| {
+        run_activation(harness, ActivationKind::Identity, (131, 40), 4.0, true)
+    });
     let shapes = [
         (Check, 1, 8, 2.0),
         (Check, 131, 40, 4.0),

@@ -102,7 +102,7 @@ impl Workspace {
             let [actual, expected] = [actual, expected].map(|run| self.read_untimed_rows(&format!("{run}/{name}")));
             assert_eq!(actual, expected, "{name}");
         }
-        assert!(self.join(actual).join("final/model.safetensors").exists());
+        assert!(self.list_names(&format!("{actual}/final")).iter().any(|name| name.ends_with("model.safetensors")));
         for name in ["final", "best"] {
             let [actual, expected] = [actual, expected].map(|run| self.read_tree(&format!("{run}/{name}")));
             assert!(actual == expected, "{name}/ differs");

@@ -22,6 +22,14 @@ trait Function {
 struct Silu;
 struct Gelu;
 struct Relu;
+struct Identity;
+
+impl Function for Identity {
+    #[inline(always)]
+    fn evaluate(value: f32) -> (f32, f32) {
+        (value, 1.0)
+    }
+}
 
 impl Function for Silu {
     #[inline(always)]
@@ -122,6 +130,7 @@ fn run_activation<const IS_BACKWARD: bool>(access: &Access, rows: &mut [f32], in
     let rows = rows.chunks_mut(bias.len()).zip(access.read_floats(inputs.input)?.chunks(bias.len()));
     run_rows(rows.enumerate(), bias.len(), |(index, (row, input))| {
         match kind {
+            ActivationKind::Identity => run_row::<Identity, IS_BACKWARD>(row, input, bias),
             ActivationKind::Relu => run_row::<Relu, IS_BACKWARD>(row, input, bias),
             ActivationKind::Gelu => run_row::<Gelu, IS_BACKWARD>(row, input, bias),
         }

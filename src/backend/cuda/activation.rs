@@ -74,6 +74,7 @@ fn launch_activation(backend: &CudaBackend, pass: &str, output: &Tensor, inputs:
         column_count: output.column_count().try_into()?,
     };
     let function = match inputs.kind {
+        ActivationKind::Identity => "identity",
         ActivationKind::Relu => "relu",
         ActivationKind::Gelu => "gelu",
     };

@@ -304,12 +304,7 @@ impl TokenPlanner<'_> {
         let Buffers { product, router_logits: logits, expert_ids, expert_weights, .. } = self.buffers;
         let router = layer.router.as_ref();
         if let Some(Router { weight, top_k, is_normalized }) = router {
-            self.add_projection(
-                self.create_params(logits),
-                Epilogue::Store,
-                &Linear { weight: weight.clone(), bias: None },
-                None,
-            )?;
+            self.add_projection(self.create_params(logits), Epilogue::Store, &Linear::new(weight.clone(), None), None)?;
             let params = ChooseExpertsParams {
                 expert_ids,
                 expert_weights,
@@ -338,7 +333,7 @@ impl TokenPlanner<'_> {
         let is_greedy = u32::from(sampling.top_k == 1);
         let params =
             ProjectionParams { rows, token_flags, samples, temperature, is_greedy, ..self.create_params(logits) };
-        self.add_projection(params, Epilogue::Sample, &Linear { weight: weights.head.clone(), bias: None }, None)?;
+        self.add_projection(params, Epilogue::Sample, &Linear::new(weights.head.clone(), None), None)?;
         if sampling.needs_logits() {
             let (vocab_size, top_k, top_p) = (weights.head.row_count() as u32, sampling.top_k, sampling.top_p);
             let params =

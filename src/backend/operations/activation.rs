@@ -38,6 +38,8 @@ impl GatedActivationGradient<'_> {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ActivationKind {
+    /// For dropout alone.
+    Identity,
     Relu,
     Gelu,
 }

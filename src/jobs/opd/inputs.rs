@@ -29,8 +29,9 @@ impl Inputs {
         list_data_files(&[&settings.sampling.data[..], &settings.eval_data].concat())?;
         let open_model =
             |argument, overrides| StoredModel::open(&ModelSource::resolve(argument, RequiredFiles::Model)?, overrides);
-        let student = open_model(&settings.student, &settings.student_overrides).context("--student")?;
+        let mut student = open_model(&settings.student, &settings.student_overrides).context("--student")?;
         student.check_trainable()?;
+        student.add_adapter(&settings.adapter, &settings.student, settings.training.seed)?;
         let teacher = open_model(&settings.teacher, &settings.teacher_overrides).context("--teacher")?;
         let pipeline = TextPipeline::open(&student.source, Some(&teacher.source), &settings.text)?;
         student.notices.iter().chain(&teacher.notices).chain(&pipeline.notices).for_each(print_notice);
@@ -48,6 +49,7 @@ impl Inputs {
             ("--student", list_auxiliary_files(self.student.source.directory())),
             ("--teacher", self.teacher.list_files()?),
             ("--teacher", list_auxiliary_files(self.teacher.source.directory())),
+            ("--adapter", self.student.list_adapter_files()),
             tokenizer_files,
             template_files,
             ("--data", list_data_files(&settings.sampling.data)?),

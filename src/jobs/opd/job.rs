@@ -57,6 +57,7 @@ pub fn train_student(
     let shape = compute_step_shape(settings, &dataset);
     let planner = MemoryPlanner {
         student: stored_student.config.clone(),
+        adapter: stored_student.adapter.clone(),
         teacher: stored_teacher.config.clone(),
         optimizer: settings.training.optimizer,
         rollout: settings.sampling.create_rollout_settings(shape.prompt_length),
@@ -74,7 +75,7 @@ pub fn train_student(
 
     let create_rollout =
         |decoder| settings.sampling.create_rollout(device, decoder, &pipeline, vocab_size, shape.prompt_length);
-    let rollout = create_rollout(&student.decoder)?;
+    let rollout = create_rollout(student.get_rollout_decoder())?;
     let mut teacher_rollout = None;
     match (shape.teacher_request_count, plan.is_teacher_offloaded) {
         (0, _) => {}
@@ -185,6 +186,8 @@ impl Job for OpdJob<'_> {
             }
         };
         let micro_batches: Vec<_> = records.micro_batches.iter().zip(0..).map(create_micro_batch).collect();
+        self.student.start_step(seed, step);
+        self.student.merge_adapters(self.device)?;
         let queued = self.stepper.accumulate_gradient(&micro_batches)?;
         // A rollout says more about the student than a fixed completion.
         let sampled =
@@ -204,6 +207,7 @@ impl Job for OpdJob<'_> {
         let prompts =
             examples.iter().map(|example| &example.prompt[..]).enumerate().filter(|_| settings.has_rollouts());
         let requests = settings.sampling.create_requests(prompts, settings.training.seed, Purpose::Evaluation, 0);
+        self.student.merge_adapters(self.device)?;
         let completions = self.stepper.rollout.generate(&requests)?;
         let sequences: Vec<_> = if settings.lmbda > 0.0 {
             join_completions(&requests, &completions).collect()

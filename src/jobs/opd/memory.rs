@@ -1,5 +1,7 @@
 //! The memory plan of distillation, made on a planning device before any weight is read.
 
+use std::rc::Rc;
+
 use anyhow::{Result, ensure};
 use serde::Serialize;
 
@@ -7,6 +9,8 @@ use super::distiller::Distiller;
 use crate::backend::{DType, Device, format_gibibytes};
 use crate::jobs::passes::{is_splittable, plan_passes};
 use crate::jobs::sampling::MAX_WAVE_SIZE;
+use crate::model::adaptation::AdapterUsage;
+use crate::model::adapter::StoredAdapter;
 use crate::model::config::DecoderConfig;
 use crate::model::decoder::{Decoder, TrainableDecoder};
 use crate::model::layout::Parameter;
@@ -40,6 +44,8 @@ pub struct StepShape {
 
 pub struct MemoryPlanner {
     pub student: DecoderConfig,
+    /// The student's.
+    pub adapter: Option<Rc<StoredAdapter>>,
     pub teacher: DecoderConfig,
     pub optimizer: OptimizerSettings,
     pub rollout: RolloutSettings,
@@ -93,7 +99,9 @@ impl MemoryPlanner {
         let max_length = self.shape.prompt_length + self.shape.completion_length;
         let load_teacher = if is_teacher_offloaded { Decoder::load_offloaded } else { Decoder::load };
         let teacher = load_teacher(device, &self.teacher, max_length, read_teacher)?;
-        let mut student = TrainableDecoder::load(device, &self.student, max_length, read_student)?;
+        let adapter =
+            (self.adapter.as_deref(), AdapterUsage { has_dropout: true, has_rollouts: self.shape.request_count > 0 });
+        let mut student = TrainableDecoder::load_adapted(device, &self.student, max_length, adapter, read_student)?;
         student.recomputes_layers = self.optimizer.algorithms.has_activation_checkpointing();
         Ok((student, teacher))
     }
@@ -125,7 +133,7 @@ impl MemoryPlanner {
                 Rollout::new(device, decoder, self.rollout, |_| true, &[])?.plan_waves(request_count.min(MAX_WAVE_SIZE))
             }
         };
-        let (wave_size, rollout_bytes) = plan_waves(&student.decoder, shape.request_count)?;
+        let (wave_size, rollout_bytes) = plan_waves(student.get_rollout_decoder(), shape.request_count)?;
         let (teacher_wave_size, teacher_rollout_bytes) =
             plan_waves(teacher, if is_teacher_offloaded { 0 } else { shape.teacher_request_count })?;
 

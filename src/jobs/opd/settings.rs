@@ -9,6 +9,7 @@ use crate::data::pipeline::TextSettings;
 use crate::formats::dtype::StorageDType;
 use crate::formats::json::JsonObject;
 use crate::jobs::sampling::{SamplingSettings, serialize_paths};
+use crate::model::adapter::AdapterSettings;
 use crate::train::TrainSettings;
 
 /// Serializes as `settings` in `run.json`, where fields are named after their flags.
@@ -24,6 +25,8 @@ pub struct OpdSettings {
     pub text: TextSettings,
     #[serde(flatten)]
     pub sampling: SamplingSettings,
+    #[serde(flatten)]
+    pub adapter: AdapterSettings,
     pub lmbda: f64,
     pub beta: f64,
     pub distill_temperature: f64,

@@ -29,7 +29,7 @@ impl Inputs {
             |argument| StoredModel::open(&ModelSource::resolve(argument, RequiredFiles::Model)?, &Default::default());
         let teacher = settings.teacher.as_deref().map(open_teacher).transpose().context("--teacher")?;
         let pipeline = TextPipeline::open(&source, teacher.as_ref().map(|teacher| &teacher.source), &settings.text)?;
-        let model = match settings.arch.zip(settings.size) {
+        let mut model = match settings.arch.zip(settings.size) {
             Some((architecture, size)) => {
                 let config = create_config(architecture, size, &pipeline.tokenizer)?;
                 StoredModel::initialize(source, config, overrides, settings.training.seed)?
@@ -37,6 +37,10 @@ impl Inputs {
             None => StoredModel::open(&source, overrides).context("--model")?,
         };
         model.check_trainable()?;
+        model.add_adapter(&settings.adapter, &settings.model, settings.training.seed)?;
+        if settings.dpo_beta.is_some() && model.adapter.as_ref().is_some_and(|adapter| adapter.has_dropout()) {
+            print_notice("dpo ignores lora_dropout, so that the model starts equal to its reference");
+        }
         model.notices.iter().chain(&pipeline.notices).for_each(print_notice);
         // Both models must have an embedding for each id.
         let mut config = model.config_json.clone();
@@ -54,6 +58,7 @@ impl Inputs {
         let mut groups = vec![
             ("--model", self.model.list_files()?),
             ("--model", list_auxiliary_files(self.model.source.directory())),
+            ("--adapter", self.model.list_adapter_files()),
             ("--teacher", self.teacher.as_ref().map_or(Ok(Vec::new()), StoredModel::list_files)?),
             ("--data", list_files(settings.data.job, &settings.data.data)?),
             ("--eval-data", list_files(settings.data.job, &settings.data.eval_data)?),

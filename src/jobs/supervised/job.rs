@@ -49,6 +49,7 @@ pub fn train_model(device: &Device, settings: &SupervisedSettings, inputs: &Inpu
         config: &stored.config,
         optimizer: training.optimizer,
         micro_batch_count: training.accumulation_steps.min(record_count.div_ceil(batch_size)),
+        adapter: stored.adapter.as_deref(),
         teacher: teacher.as_ref().map(|teacher| &teacher.config),
         dpo_beta: settings.dpo_beta,
         batch_size,
@@ -181,6 +182,7 @@ impl Job for SupervisedJob<'_> {
                 }
             }
         }
+        self.stepper.model.start_step(self.settings.training.seed, records.step);
         self.queue_passes(self.stepper, &micro_batches)
     }
 

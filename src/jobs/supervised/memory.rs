@@ -7,6 +7,8 @@ use crate::backend::operations::CrossEntropyWeights;
 use crate::backend::{Device, format_gibibytes};
 use crate::data::token_file::Token;
 use crate::jobs::passes::{is_splittable, plan_passes};
+use crate::model::adaptation::AdapterUsage;
+use crate::model::adapter::StoredAdapter;
 use crate::model::config::DecoderConfig;
 use crate::model::decoder::{Decoder, TrainableDecoder};
 use crate::model::layout::Parameter;
@@ -15,6 +17,7 @@ use crate::train::optimizer::{Optimizer, OptimizerSettings};
 
 pub struct MemoryPlanner<'a> {
     pub config: &'a DecoderConfig,
+    pub adapter: Option<&'a StoredAdapter>,
     /// Present for the distillation algorithm.
     pub teacher: Option<&'a DecoderConfig>,
     pub optimizer: OptimizerSettings,
@@ -43,7 +46,8 @@ impl MemoryPlanner<'_> {
     ) -> Result<(TrainableDecoder, Option<Decoder>)> {
         let teacher =
             self.teacher.map(|config| Decoder::load(device, config, self.max_length, read_teacher)).transpose()?;
-        let mut model = TrainableDecoder::load(device, self.config, self.max_length, read_model)?;
+        let adapter = (self.adapter, AdapterUsage { has_dropout: self.dpo_beta.is_none(), has_rollouts: false });
+        let mut model = TrainableDecoder::load_adapted(device, self.config, self.max_length, adapter, read_model)?;
         model.recomputes_layers = self.optimizer.algorithms.has_activation_checkpointing();
         Ok((model, teacher))
     }

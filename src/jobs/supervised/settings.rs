@@ -8,6 +8,7 @@ use crate::data::pipeline::TextSettings;
 use crate::formats::dtype::StorageDType;
 use crate::formats::json::JsonObject;
 use crate::jobs::sampling::serialize_paths;
+use crate::model::adapter::AdapterSettings;
 use crate::model::initialization::{Architecture, ModelSize};
 use crate::train::TrainSettings;
 
@@ -42,6 +43,8 @@ pub struct SupervisedSettings {
     pub text: TextSettings,
     #[serde(flatten)]
     pub data: DataSettings,
+    #[serde(flatten)]
+    pub adapter: AdapterSettings,
     /// Present for the distillation algorithm.
     pub teacher: Option<String>,
     /// Present for `dpo`.

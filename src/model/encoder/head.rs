@@ -99,7 +99,7 @@ impl HiddenLayer<'_> {
 }
 
 fn remove_bias(layer: &Linear) -> Linear {
-    Linear { weight: layer.weight.clone(), bias: None }
+    Linear::new(layer.weight.clone(), None)
 }
 
 impl<'a> Head<'a> {

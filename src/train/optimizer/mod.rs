@@ -83,7 +83,7 @@ impl<'a> Optimizer<'a> {
         for buffer in iterates.chain(&optimizer.slow_weights).chain(&optimizer.average) {
             MapElements::new(buffer, 1.0, &[&parameters.get_trained_weights()]).run(device)?;
         }
-        if settings.embedding_lr_scale != 1.0 || parameters.embedding_usage.is_some() {
+        if (settings.embedding_lr_scale != 1.0 && !parameters.is_adapter) || parameters.embedding_usage.is_some() {
             optimizer.scale_learning_rate(parameters.layout.get_embedding_range(), settings.embedding_lr_scale);
         }
         Ok(optimizer)

@@ -1,5 +1,6 @@
 //! `retort pretrain`, `sft` and `dpo`.
 
+mod adapters;
 mod algorithms;
 mod data;
 mod khaosz;

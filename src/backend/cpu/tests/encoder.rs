@@ -63,7 +63,11 @@ fn dropout_has_its_rate_keeps_the_mean_and_differs_by_site() -> Result<()> {
 #[test]
 fn activations_match_their_formulas_and_finite_differences() -> Result<()> {
     let (host_rows, size) = (&create_rows(&[2, 3]), 43);
-    let functions = [(ActivationKind::Relu, (|x| x.max(0.0)) as fn(f64) -> f64), (ActivationKind::Gelu, compute_gelu)];
+    let functions = [
+        (ActivationKind::Relu, (|x| x.max(0.0)) as fn(f64) -> f64),
+        (ActivationKind::Gelu, compute_gelu),
+        (ActivationKind::Identity, |x| x),
+    ];
     for (kind, function) in functions {
         let fixture = Fixture::new(F32);
         let ((input, values), (bias, biases)) =

@@ -1,0 +1,162 @@
+//! A frozen decoder with LoRA adapters on a device.
+
+use std::cell::Cell;
+
+use anyhow::Result;
+
+use super::adapter::StoredAdapter;
+use super::batch::PackedBatch;
+use super::config::DecoderConfig;
+use super::decoder::{Decoder, TrainableDecoder};
+use super::layout::{Parameter, ViewCursor};
+use super::low_rank;
+use super::parameters::{TrainableParameters, allocate_zeros};
+use crate::backend::DType::F32;
+use crate::backend::decode::{DecoderWeights, LayerWeights, Linear, LowRank};
+use crate::backend::operations::{DropoutRow, MapElements};
+use crate::backend::{Device, Tensor};
+use crate::random::{Purpose, RandomKey};
+
+pub(super) struct Adaptation {
+    dropout: f32,
+    /// The seed and the step of the masks.
+    dropout_source: Cell<(u64, u32)>,
+    /// The decoder with its adapters merged into copies of their weights, and the workspace of merging.
+    merged: Option<(Decoder, Tensor)>,
+}
+
+/// How a model with adapters is used.
+#[derive(Clone, Copy)]
+pub struct AdapterUsage {
+    pub has_dropout: bool,
+    /// Decoding needs a merged copy of each adapted weight.
+    pub has_rollouts: bool,
+}
+
+impl TrainableDecoder {
+    /// As `load`. With `adapter`, only that is trained: the base has no gradient and no float32 copy.
+    pub fn load_adapted(
+        device: &Device,
+        config: &DecoderConfig,
+        max_length: usize,
+        (adapter, usage): (Option<&StoredAdapter>, AdapterUsage),
+        read_parameter: impl FnMut(&Parameter) -> Result<Vec<f32>>,
+    ) -> Result<Self> {
+        let Some(adapter) = adapter else { return Self::load(device, config, max_length, read_parameter) };
+        let (mut decoder, layout) = (Decoder::load(device, config, max_length, read_parameter)?, &adapter.layout);
+        let mut parameters = TrainableParameters::load(device, layout.clone(), 0..layout.element_count, |tensor| {
+            adapter.read_parameter(tensor)
+        })?;
+        parameters.is_adapter = true;
+        let mut merged_weights = usage.has_rollouts.then(|| decoder.weights.clone());
+        let gradients = create_frozen_gradients(device, &decoder.weights)?;
+
+        let (mut factors, mut factor_gradients) =
+            (ViewCursor::new(layout, &parameters.operands), ViewCursor::new(layout, &parameters.gradient));
+        let (mut targets, mut workspace_size) = (adapter.targets.iter().zip(0..).peekable(), 0);
+        for linear in decoder.weights.layers.iter_mut().flat_map(LayerWeights::list_linears) {
+            // A fused weight is a range of the flat buffer, and each target is a range of its rows.
+            let start = (linear.weight.address() - decoder.operands.address()) as usize / device.dtype().get_size();
+            let (end, adapters) = (start + linear.weight.element_count(), linear.adapters.insert(Vec::new()));
+            while let Some((Parameter { range, shape, .. }, site)) =
+                targets.next_if(|(target, _)| target.range.start < end)
+            {
+                adapters.push(LowRank {
+                    outputs: (range.start - start) / shape[1]..(range.end - start) / shape[1],
+                    factors: [(); 2].map(|()| factors.take_group(1)),
+                    gradients: [(); 2].map(|()| factor_gradients.take_group(1)),
+                    scale: adapter.config.scale,
+                    site,
+                    dropout: None,
+                });
+                workspace_size = workspace_size.max(shape[0] * adapter.config.rank);
+            }
+        }
+        for (copy, _) in merged_weights.iter_mut().flat_map(|weights| pair_adapted_linears(weights, &decoder.weights)) {
+            copy.weight = device.allocate(device.dtype(), copy.weight.row_count(), copy.weight.column_count())?;
+        }
+        let merge = |weights| {
+            anyhow::Ok((decoder.replace_weights(weights), device.allocate(device.dtype(), 1, workspace_size)?))
+        };
+        let adaptation = Some(Adaptation {
+            dropout: if usage.has_dropout { adapter.config.dropout } else { 0.0 },
+            dropout_source: Cell::default(),
+            merged: merged_weights.map(merge).transpose()?,
+        });
+        Ok(Self { decoder, parameters, gradients, recomputes_layers: false, adaptation })
+    }
+
+    /// Selects the dropout masks of the next passes.
+    pub fn start_step(&self, seed: u64, step: usize) {
+        self.adaptation.as_ref().inspect(|adaptation| adaptation.dropout_source.set((seed, step as u32)));
+    }
+
+    fn get_merged(&self) -> Option<&(Decoder, Tensor)> {
+        self.adaptation.as_ref()?.merged.as_ref()
+    }
+
+    /// Returns what rollouts decode with. It follows the adapters only through `merge_adapters`.
+    pub fn get_rollout_decoder(&self) -> &Decoder {
+        self.get_merged().map_or(&self.decoder, |(decoder, _)| decoder)
+    }
+
+    pub fn merge_adapters(&self, device: &Device) -> Result<()> {
+        let Some((merged, workspace)) = self.get_merged() else { return Ok(()) };
+        for (copy, linear) in pair_adapted_linears(&mut merged.weights.clone(), &self.decoder.weights) {
+            MapElements::new(&copy.weight, 1.0, &[&linear.weight]).run(device)?;
+            linear
+                .adapters
+                .iter()
+                .flatten()
+                .try_for_each(|adapter| low_rank::merge(device, adapter, &copy.weight, workspace))?;
+        }
+        Ok(())
+    }
+
+    /// Returns the decoder with the dropout masks of `batch`, if it has any.
+    pub(super) fn add_dropout(&self, device: &Device, batch: &PackedBatch) -> Result<Option<Decoder>> {
+        let Some(adaptation) = self.adaptation.as_ref().filter(|adaptation| adaptation.dropout > 0.0) else {
+            return Ok(None);
+        };
+        let (seed, step) = adaptation.dropout_source.get();
+        let rows = batch.sequences.host_offsets.array_windows().flat_map(|&[start, end]| {
+            // A sequence's tokens identify it in any batch.
+            let checksum = crc32c::crc32c(bytemuck::cast_slice(&batch.host_token_ids[start as usize..end as usize]));
+            let key = RandomKey::derive(seed, Purpose::AdapterDropout, step, checksum, 0);
+            (0..end - start).map(move |position| DropoutRow { key, position, padding: 0 })
+        });
+        let (rows, mut weights) = (device.upload_rows(&rows.collect::<Vec<_>>())?, self.decoder.weights.clone());
+        for linear in weights.layers.iter_mut().flat_map(LayerWeights::list_linears) {
+            linear
+                .adapters
+                .iter_mut()
+                .flatten()
+                .for_each(|adapter| adapter.dropout = Some((rows.clone(), adaptation.dropout)));
+        }
+        Ok(Some(self.decoder.replace_weights(weights)))
+    }
+}
+
+/// Returns each linear layer of `adapted` that has an adapter, after the same layer of `copies`.
+fn pair_adapted_linears<'a>(copies: &'a mut DecoderWeights, adapted: &DecoderWeights) -> Vec<(&'a mut Linear, Linear)> {
+    let linears = adapted.layers.iter().flat_map(|layer| layer.clone().list_linears().map(|linear| linear.clone()));
+    let pairs = copies.layers.iter_mut().flat_map(LayerWeights::list_linears).zip(linears);
+    pairs.filter(|(_, linear)| linear.adapters.as_ref().is_some_and(|adapters| !adapters.is_empty())).collect()
+}
+
+/// The fused norm kernels always add to their weights' gradients, so those share one row that nothing reads. Every
+/// other gradient is empty, which any operation rejects.
+fn create_frozen_gradients(device: &Device, weights: &DecoderWeights) -> Result<DecoderWeights> {
+    let unread = allocate_zeros(device, F32, weights.final_norm.element_count().max(2 * weights.heads.head_dim))?;
+    let discard = |norm: &mut Tensor| {
+        *norm = unread.slice_columns(0..norm.element_count()).reshape(norm.row_count(), norm.column_count())
+    };
+    let (mut gradients, empty) = (weights.clone(), unread.slice_columns(0..0));
+    for layer in &mut gradients.layers {
+        [&mut layer.attention_norm, &mut layer.mlp_norm].into_iter().chain(&mut layer.qk_norm).for_each(discard);
+        layer.router.iter_mut().for_each(|router| router.weight = empty.clone());
+        layer.list_linears().into_iter().for_each(|linear| *linear = Linear::new(empty.clone(), None));
+    }
+    discard(&mut gradients.final_norm);
+    Ok(DecoderWeights { embedding: empty.clone(), head: empty, ..gradients })
+}
