@@ -15,6 +15,7 @@ mod render;
 mod rlcd;
 mod sampling;
 mod supervised;
+mod tokenizer;
 mod training;
 mod verify;
 
@@ -47,6 +48,8 @@ enum Command {
     Rlcd(Box<rlcd::RlcdArguments>),
     /// Answers questions about texts with a decision model
     Predict(predict::PredictArguments),
+    /// Trains a byte-level BPE tokenizer
+    Tokenizer(tokenizer::TokenizerArguments),
     /// Trains a new or an existing model to predict the next token of plain text
     Pretrain(Box<supervised::PretrainArguments>),
     /// Fine-tunes a model on chats or completions
@@ -75,6 +78,7 @@ impl Command {
             Self::Opd(arguments) => arguments.run(),
             Self::Rlcd(arguments) => arguments.run(),
             Self::Predict(arguments) => arguments.run(),
+            Self::Tokenizer(arguments) => arguments.run(),
             Self::Pretrain(arguments) => arguments.run(),
             Self::Sft(arguments) => arguments.run(),
             Self::Dpo(arguments) => arguments.run(),

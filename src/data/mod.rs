@@ -17,3 +17,4 @@ pub mod template;
 pub mod token_cache;
 pub mod token_file;
 pub mod tokenizer;
+pub mod tokenizer_training;

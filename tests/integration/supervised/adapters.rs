@@ -89,16 +89,15 @@ fn the_frozen_base_has_no_gradient_state_or_float32_copy() {
     let vocab_size = 8000;
     let workspace = create_workspace(TinyModel::new("llama").set("vocab_size", vocab_size));
     workspace.write_data(&[json!({"text": "a"})]);
-    let [full, adapted] =
-        ["", "--lora-rank 1"].map(|flags| {
-            collect_report(
+    let [full, adapted] = ["", "--lora-rank 1"].map(|flags| {
+        collect_report(
                 &workspace,
                 90,
                 &format!("sft --model model --data data.jsonl --out run --overwrite {flags}"),
             )["peak_bytes"]
                 .as_u64()
                 .unwrap()
-        });
+    });
     // The embedding and the head each save a master copy, a gradient and two moments.
     assert!(full - adapted >= 2 * vocab_size * 64 * 16, "{full}, {adapted}");
 }
