@@ -3,6 +3,7 @@
 pub mod kernels;
 pub mod measurement;
 pub mod opd;
+pub mod pretrain;
 pub mod rlcd;
 pub mod workloads;
 

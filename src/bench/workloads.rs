@@ -140,6 +140,28 @@ impl OpdWorkload {
     }
 }
 
+/// Every step has new random tokens.
+#[derive(Clone, Debug, Serialize)]
+pub struct PretrainWorkload {
+    pub name: &'static str,
+    /// As in `config.json`.
+    pub model: JsonObject,
+    pub batch_size: usize,
+    pub block_size: usize,
+    pub learning_rate: f64,
+}
+
+impl PretrainWorkload {
+    pub const NAME: &str = "pretrain";
+}
+
+impl Default for PretrainWorkload {
+    fn default() -> Self {
+        let model = Architecture { model_type: "qwen2", head_dim: 64, ..QWEN3 }.create_config(24, 896, 4864, (14, 2));
+        Self { name: Self::NAME, model, batch_size: 16, block_size: 1024, learning_rate: 1e-4 }
+    }
+}
+
 /// For each question type.
 const OPTION_COUNTS: [usize; QUESTION_TYPE_COUNT] = [4, 5, 2];
 

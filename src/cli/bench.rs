@@ -11,16 +11,17 @@ use super::arguments::{ComputeArguments, parse_assignment, parse_count, parse_po
 use crate::bench::kernels::{KernelReport, measure_kernels};
 use crate::bench::measurement::{OperationReport, RunSettings};
 use crate::bench::opd::OpdReport;
+use crate::bench::pretrain::PretrainReport;
 use crate::bench::rlcd::RlcdReport;
-use crate::bench::workloads::{OPD_WORKLOAD_NAMES, OpdWorkload, RLCD_WORKLOAD_NAMES, RlcdWorkload};
-use crate::bench::{is_emulated, opd, rlcd};
+use crate::bench::workloads::{OPD_WORKLOAD_NAMES, OpdWorkload, PretrainWorkload, RLCD_WORKLOAD_NAMES, RlcdWorkload};
+use crate::bench::{is_emulated, opd, pretrain, rlcd};
 use crate::formats::atomic::write_file;
 use crate::jobs::opd::memory::TeacherOffload;
 
 #[derive(Args)]
 pub struct BenchArguments {
     /// What to time, on random weights
-    #[arg(value_name = "WORKLOAD", default_value = "opd", value_parser = PossibleValuesParser::new(OPD_WORKLOAD_NAMES.into_iter().chain(RLCD_WORKLOAD_NAMES).chain(["kernels"])))]
+    #[arg(value_name = "WORKLOAD", default_value = "opd", value_parser = PossibleValuesParser::new(OPD_WORKLOAD_NAMES.into_iter().chain(RLCD_WORKLOAD_NAMES).chain([PretrainWorkload::NAME, "kernels"])))]
     workloads: Vec<String>,
     /// Writes the results to this file, after each workload
     #[arg(long, value_name = "FILE")]
@@ -67,7 +68,7 @@ struct SizeOverrides {
     /// Sequences in a step; for rlcd, records of three questions
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
     batch_size: Option<u16>,
-    /// Tokens in each prompt of opd
+    /// Tokens in each prompt of opd, or in each window of pretrain
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
     prompt_length: Option<u16>,
     /// Tokens sampled for each prompt of opd
@@ -87,12 +88,22 @@ impl SizeOverrides {
         Some(workload)
     }
 
+    fn list_config_sizes(&self) -> impl Iterator<Item = (&'static str, usize)> {
+        let sizes =
+            [("num_hidden_layers", self.layers), ("hidden_size", self.hidden_size), ("vocab_size", self.vocab_size)];
+        sizes.into_iter().filter_map(|(key, size)| Some((key, size?)))
+    }
+
+    fn create_pretrain_workload(&self) -> PretrainWorkload {
+        let mut workload = PretrainWorkload::default();
+        workload.model.extend(self.list_config_sizes().map(|(key, size)| (key.to_owned(), size.into())));
+        workload.batch_size = self.batch_size.map_or(workload.batch_size, usize::from);
+        workload.block_size = self.prompt_length.map_or(workload.block_size, usize::from);
+        workload
+    }
+
     fn apply(&self, workload: &mut OpdWorkload) {
-        for (key, size) in
-            [("num_hidden_layers", self.layers), ("hidden_size", self.hidden_size), ("vocab_size", self.vocab_size)]
-        {
-            size.inspect(|&size| workload.set_size(key, size));
-        }
+        self.list_config_sizes().for_each(|(key, size)| workload.set_size(key, size));
         workload.prompt_length = self.prompt_length.map_or(workload.prompt_length, usize::from);
         workload.set_rollout_sizes(
             self.batch_size.map_or(workload.batch_size, usize::from),
@@ -142,6 +153,11 @@ impl BenchArguments {
                     rlcd::measure_workload(device, &workload, settings).with_context(|| format!("{name} failed"))?;
                 print_rlcd_report(&report);
                 workloads.push(json!(report));
+            } else if name == PretrainWorkload::NAME {
+                let report = pretrain::measure_workload(device, &self.sizes.create_pretrain_workload(), settings);
+                let report = report.with_context(|| format!("{name} failed"))?;
+                print_pretrain_report(&report);
+                workloads.push(json!(report));
             } else {
                 kernels =
                     measure_kernels(device, self.filter.as_deref().unwrap_or_default(), settings.seed, print_kernel)?;
@@ -189,6 +205,15 @@ fn print_rlcd_report(report: &RlcdReport) {
     println!("  optimizer    {:10.2} ms", 1e3 * report.optimizer_seconds);
     let share = report.gemm_rate_share.map_or_default(|share| format!(" ({:.0}% of a large product's)", 100.0 * share));
     println!("  linear layers{:10.3} TFLOP/s over the whole step{share}", report.teraflops_per_second);
+    print_resources(report.peak_bytes, &report.profile);
+}
+
+fn print_pretrain_report(report: &PretrainReport) {
+    let PretrainWorkload { name, batch_size, block_size, .. } = report.workload;
+    println!("\n{name}: {batch_size} windows of {block_size} tokens");
+    let steps = report.steps.iter().map(|step| [step.loss, step.gradient_norm, step.seconds]);
+    print_steps(steps, report.warmup_step_count, report.step_seconds, report.tokens_per_second);
+    println!("  linear layers{:10.3} TFLOP/s over the whole step", report.teraflops_per_second);
     print_resources(report.peak_bytes, &report.profile);
 }
 

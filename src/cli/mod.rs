@@ -10,6 +10,7 @@ mod export;
 mod generate;
 mod opd;
 mod original;
+mod original_supervised;
 mod predict;
 mod render;
 mod rlcd;
@@ -115,7 +116,11 @@ pub fn run() -> ExitCode {
 }
 
 fn parse_command_line() -> Result<CommandLine> {
-    let matches = CommandLine::command().mut_subcommand("opd", original::add_hidden_flags).try_get_matches()?;
+    let mut command = CommandLine::command().mut_subcommand("opd", original::add_hidden_flags);
+    for name in ["pretrain", "sft", "dpo"] {
+        command = command.mut_subcommand(name, original_supervised::add_hidden_flags);
+    }
+    let matches = command.try_get_matches()?;
     Ok(CommandLine::from_arg_matches(&matches)?)
 }
 

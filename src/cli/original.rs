@@ -80,11 +80,15 @@ pub struct OriginalArguments {
 
 /// Adds the original's names to the `opd` command, and hides its flags from the help.
 pub fn add_hidden_flags(command: Command) -> Command {
-    let original = OriginalArguments::augment_args(Command::new("original"));
-    command.mut_args(|argument| match ALIASES.iter().find(|(id, _)| argument.get_id() == id) {
-        Some((_, alias)) => argument.alias(alias),
-        None if original.get_arguments().any(|other| other.get_id() == argument.get_id()) => argument.hide(true),
-        None => argument,
+    apply_hidden_flags(command, &ALIASES, &OriginalArguments::augment_args(Command::new("original")))
+}
+
+/// Adds each alias to the flag with its id, and hides the flags that `original` has.
+pub(super) fn apply_hidden_flags(command: Command, aliases: &[(&str, &'static str)], original: &Command) -> Command {
+    command.mut_args(|argument| {
+        let is_original = original.get_arguments().any(|other| other.get_id() == argument.get_id());
+        let names: Vec<_> = aliases.iter().filter(|(id, _)| argument.get_id() == id).map(|(_, alias)| *alias).collect();
+        if is_original { argument.hide(true) } else { argument.aliases(names) }
     })
 }
 

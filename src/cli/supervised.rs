@@ -8,6 +8,7 @@ use clap::Args;
 use super::UsageError;
 use super::adapter::AdapterArguments;
 use super::arguments::{ComputeArguments, ModelArguments, TemplateArguments, parse_count, parse_positive};
+use super::original_supervised::{AgronArguments, KhaoszArguments, translate_agron, translate_khaosz};
 use super::training::{TrainingArguments, publish_run};
 use crate::formats::dtype::StorageDType;
 use crate::formats::json::{self, JsonObject};
@@ -16,6 +17,7 @@ use crate::jobs::supervised::settings::{DataSettings, JobKind, SupervisedSetting
 use crate::model::initialization::{Architecture, ModelSize};
 use crate::train::algorithm::find_algorithm;
 
+const DEFAULT_BLOCK_SIZE: usize = 512;
 const DEFAULT_MAX_SEQ_LEN: usize = 1024;
 
 /// The flags that determine the token sequences, which `render` shares.
@@ -27,9 +29,9 @@ pub struct SequenceArguments {
     /// JSON Lines, a JSON array, Parquet, text (pretrain), a directory of shards or a token cache; may be repeated
     #[arg(long, value_name = "FILE", help_heading = "Data")]
     pub data: Vec<PathBuf>,
-    /// The inputs in a window of a token stream
-    #[arg(long, value_name = "N", default_value_t = 512, value_parser = parse_count, help_heading = "Data")]
-    pub block_size: usize,
+    /// The inputs in a window of a token stream [default: 512]
+    #[arg(long, value_name = "N", value_parser = parse_count, help_heading = "Data")]
+    pub block_size: Option<usize>,
     /// Tokens from the start of a window to that of the next [default: --block-size]
     #[arg(long, value_name = "N", value_parser = parse_count, help_heading = "Data")]
     pub stride: Option<usize>,
@@ -51,13 +53,14 @@ impl SequenceArguments {
         if job == JobKind::Pretrain && self.max_seq_len.is_some() {
             bail!(UsageError("pretrain truncates no row; pass --block-size instead of --max-seq-len".to_owned()));
         }
+        let block_size = self.block_size.unwrap_or(DEFAULT_BLOCK_SIZE);
         Ok(DataSettings {
             job,
             data: self.data.clone(),
             eval_data: Vec::new(),
             eval_fraction: 0.0,
-            block_size: self.block_size,
-            stride: self.stride.unwrap_or(self.block_size),
+            block_size,
+            stride: self.stride.unwrap_or(block_size),
             is_shortest_first: None,
             max_seq_len: self.max_seq_len.unwrap_or(DEFAULT_MAX_SEQ_LEN),
         })
@@ -93,12 +96,15 @@ pub struct SharedArguments {
     save_dtype: StorageDType,
     #[command(flatten)]
     pub compute: ComputeArguments,
+    #[command(flatten)]
+    pub khaosz: KhaoszArguments,
 }
 
 impl SharedArguments {
     /// `adjust` adds the job's own settings.
-    fn run(self, job: JobKind, adjust: impl FnOnce(&mut SupervisedSettings) -> Result<()>) -> Result<()> {
-        let Self { sequences, training, teacher, save_dtype, compute } = self;
+    fn run(mut self, job: JobKind, adjust: impl FnOnce(&mut SupervisedSettings) -> Result<()>) -> Result<()> {
+        translate_khaosz(&mut self, job)?;
+        let Self { sequences, training, teacher, save_dtype, compute, .. } = self;
         let (run_path, mode) = training.select_run_directory(job.get_name())?;
         let (eval_data, eval_fraction) = (training.eval_data.clone(), training.eval_fraction.unwrap_or(0.0));
         let mut settings = SupervisedSettings {
@@ -143,10 +149,13 @@ pub struct PretrainArguments {
     /// Config overrides: a JSON object, or a file that has one
     #[arg(long, value_name = "JSON|FILE", help_heading = "Model")]
     config_json: Option<String>,
+    #[command(flatten)]
+    pub agron: AgronArguments,
 }
 
 impl PretrainArguments {
-    pub fn run(self) -> Result<()> {
+    pub fn run(mut self) -> Result<()> {
+        translate_agron(&mut self)?;
         let is_new = self.shared.sequences.model.is_none();
         self.shared.run(JobKind::Pretrain, |settings| {
             settings.arch = is_new.then_some(self.arch.unwrap_or(Architecture::Llama));

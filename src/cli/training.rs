@@ -244,7 +244,8 @@ pub fn create_run_path(job: &str) -> PathBuf {
 }
 
 fn parse_betas(text: &str) -> Result<[f64; 2], String> {
-    let parse_beta = |text: &str| text.trim().parse().ok().filter(|beta| (0.0..1.0).contains(beta));
+    let parse_beta =
+        |text: &str| text.trim_matches(['(', ')', ' ']).parse().ok().filter(|beta| (0.0..1.0).contains(beta));
     let betas = text.split_once(',').and_then(|(first, second)| Some([parse_beta(first)?, parse_beta(second)?]));
     betas.ok_or_else(|| "expected B1,B2, each at least 0 and below 1".to_owned())
 }

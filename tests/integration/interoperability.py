@@ -3,6 +3,7 @@
 import json
 import sys
 from collections import OrderedDict
+from pathlib import Path
 
 import torch
 from safetensors.torch import load_file
@@ -14,6 +15,21 @@ def print_logits(directory: str, token_ids: str) -> None:
     assert not any(report.values()), report
     with torch.no_grad():
         print(json.dumps(model(torch.tensor([json.loads(token_ids)])).logits.flatten().tolist()))
+
+
+def print_loss(rows_path: str, directory: str, adapter_directory: str = "") -> None:
+    """Print the mean loss of the rows of `retort render sft`."""
+    model = AutoModelForCausalLM.from_pretrained(directory, dtype=torch.float32)
+    if adapter_directory:
+        from peft import PeftModel
+
+        model = PeftModel.from_pretrained(model, adapter_directory)
+    losses = []
+    for row in map(json.loads, Path(rows_path).read_text().splitlines()):
+        ids, mask = torch.tensor(row["input_ids"]), torch.tensor(row["loss_mask"], dtype=torch.bool)
+        logits = model(ids[None]).logits[0]
+        losses.append(torch.nn.functional.cross_entropy(logits[:-1], ids[1:], reduction="none")[mask[1:]])
+    print(torch.cat(losses).mean().item())
 
 
 def print_prompt_ids(directory: str, messages: str) -> None:

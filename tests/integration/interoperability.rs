@@ -19,7 +19,7 @@ use crate::stored_models::{fuse_experts, save_unchanged};
 
 const TEXT: &str = "Long enough for the scaled frequencies to change the logits.";
 
-fn run_python(directory: impl AsRef<Path>, arguments: &[&str]) -> String {
+pub fn run_python(directory: impl AsRef<Path>, arguments: &[&str]) -> String {
     let mut command = Command::new(std::env::var("RETORT_PYTHON").expect("scripts/test --slow sets RETORT_PYTHON"));
     command.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/integration/interoperability.py"));
     expect_success(command.args(arguments).current_dir(directory).env("HF_HUB_OFFLINE", "1")).0

@@ -4,6 +4,7 @@ mod adapters;
 mod algorithms;
 mod data;
 mod khaosz;
+mod originals;
 mod tokenizer;
 mod training;
 

@@ -3,6 +3,8 @@
 use retort::data::tokenizer::Tokenizer;
 
 use super::*;
+use crate::interoperability::run_python;
+use crate::workspace::assert_close;
 
 #[test]
 fn a_trained_tokenizer_merges_frequent_words_and_spells_any_text() {
@@ -62,4 +64,28 @@ fn each_stage_of_the_manuals_example_lowers_its_loss() {
             None => assert_eq!(job, "tokenizer"),
         }
     }
+}
+
+#[test]
+#[ignore = "needs transformers and peft"]
+fn a_new_tokenizer_model_and_adapter_agree_with_transformers_and_peft() {
+    let workspace = create_workspace(TinyModel::new("llama"));
+    let run = |command: &str| expect_success(&mut create_command(&workspace, &format!("{command} --device cpu"))).0;
+    let held_out = create_chat_row("é squared?", "It is 12");
+    workspace.write_data(std::slice::from_ref(&held_out));
+    let sizes = r#"{"hidden_size":32,"intermediate_size":48,"num_hidden_layers":2}"#;
+    run("tokenizer --data text.txt --out tokenizer");
+    run(&format!("{PRETRAIN} --tokenizer tokenizer --config-json {sizes} --out base --lr 0.01 --epochs 5"));
+    run(&format!("{SFT} --model base/final --lora-rank 3 --lr 0.02 --epochs 3 --eval-data data.jsonl --out adapter"));
+    run("render sft --model base/final --data data.jsonl --out rows.jsonl");
+    let losses = [&["base/final"][..], &["base/final", "adapter/final"]].map(|directories| {
+        run_python(&workspace, &[&["print_loss", "rows.jsonl"], directories].concat()).trim().parse().unwrap()
+    });
+    assert_close(&losses, &workspace.read_column("adapter/eval.jsonl", "eval_loss"), 1e-5);
+    let expected =
+        run_python(&workspace, &["print_prompt_ids", "base/final", &json!([held_out["messages"][0]]).to_string()]);
+    assert_eq!(
+        parse_rows(&run("render opd --model base/final --data data.jsonl"))[0]["input_ids"],
+        parse_rows(&expected)[0]
+    );
 }

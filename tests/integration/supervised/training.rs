@@ -94,6 +94,21 @@ fn a_new_model_has_normal_matrices_that_follow_the_seed() {
     assert_eq!([&config["vocab_size"], &config["eos_token_id"]], [&json!(TOKEN_COUNT), &json!(EOS_ID)]);
 }
 
+#[test]
+fn bench_pretrain_starts_at_the_loss_of_random_logits() {
+    let workspace = Workspace::create_empty();
+    let sizes = "--layers 1 --vocab-size 500 --batch-size 3 --prompt-length 20";
+    expect_success(&mut create_command(
+        &workspace,
+        &format!("bench pretrain --device cpu {sizes} --steps 1 --json report.json"),
+    ));
+    let report = &read_json(&workspace.join("report.json"))["workloads"][0];
+    let get_number = |pointer| report.pointer(pointer).unwrap().as_f64().unwrap();
+    // Logits of variance 896 x 0.02^2 add half of that, and the mean of 60 targets has a deviation of 0.08.
+    assert_close(&[get_number("/steps/0/loss")], &[500_f64.ln() + 0.18], 0.04);
+    assert_close(&[get_number("/tokens_per_second") * get_number("/step_seconds")], &[60.0], 1e-9);
+}
+
 /// Asserts that 3 steps on the emulator follow the CPU, and that a step waits once and allocates nothing.
 pub fn assert_gpu_matches_cpu(workspace: &Workspace, job: &str, flags: &str) {
     let flags = format!("--overwrite --batch-size 1 --accumulation-steps 2 --dtype float32 {flags}");
