@@ -23,10 +23,7 @@ fn create_peer_command(script: &str) -> Command {
     let python =
         std::env::var_os("RETORT_PYTHON").expect("RETORT_PYTHON must name a Python with torch and transformers");
     let mut command = Command::new(python);
-    command
-        .arg("-B")
-        .arg(Path::new(env!("CARGO_MANIFEST_DIR")).join("benches/peers").join(script))
-        .env("HF_HUB_OFFLINE", "1");
+    command.arg("-B").arg(get_repository_path("benches/peers").join(script)).env("HF_HUB_OFFLINE", "1");
     command
 }
 

@@ -131,7 +131,8 @@ fn check_step_waits_and_allocations(model: TinyModel) {
     let directory = create_inputs(model, (0..TOKEN_COUNT).step_by(20).collect());
     let [short, long] = [1, 4].map(|step_count| {
         let models = "--student model --teacher model --data data.jsonl --out run --overwrite";
-        let flags = "--batch-size 1 --accumulation-steps 2 --num-generations 2 --max-gen-len 52";
+        // By default a slow run would write a checkpoint after ten minutes.
+        let flags = "--batch-size 1 --accumulation-steps 2 --num-generations 2 --max-gen-len 52 --save-every 100";
         collect_report(&directory, 90, &format!("opd {models} {flags} --max-steps {step_count}"))
     });
     let sync_count = get_count(&long, "host_sync_count") - get_count(&short, "host_sync_count");

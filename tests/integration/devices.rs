@@ -137,7 +137,7 @@ fn a_step_of_the_real_pair_in_bfloat16_matches_the_cpu() {
 
 #[test]
 fn gpu_check_runs_on_the_emulator() {
-    let (directory, scripts) = (tempdir().unwrap(), Path::new(env!("CARGO_MANIFEST_DIR")).join("scripts"));
+    let (directory, scripts) = (tempdir().unwrap(), get_repository_path("scripts"));
     let mut command = std::process::Command::new(scripts.join("emulate"));
     command.arg(scripts.join("gpu-check")).args([env!("CARGO_BIN_EXE_retort"), "--rehearse", "--skip-peers"]);
     let (table, _) = expect_success(command.current_dir(&directory));

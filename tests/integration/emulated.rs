@@ -5,11 +5,11 @@ use std::process::Command;
 
 use serde_json::Value;
 
-use crate::fixtures::{expect_success, read_json};
+use crate::fixtures::{expect_success, get_repository_path, read_json};
 
 /// Returns `scripts/emulate OPTIONS retort ARGUMENTS`, both split at whitespace, that runs in `directory`.
 pub fn create_emulated_command(directory: impl AsRef<Path>, options: &str, arguments: &str) -> Command {
-    let mut command = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/emulate"));
+    let mut command = Command::new(get_repository_path("scripts/emulate"));
     command.current_dir(directory).args(options.split_whitespace());
     command.env_remove("LAYA_PUSH").env_remove("LAYA_RESUME");
     command.arg(env!("CARGO_BIN_EXE_retort")).args(arguments.split_whitespace());

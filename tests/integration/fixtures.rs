@@ -27,6 +27,11 @@ pub const CHAT_TEMPLATE: &str = "{{ bos_token }}{% if tools %}{{ tools | tojson 
     {% for message in messages %}{{ message.role[0] }}:{{ message.content }}{{ eos_token }}{% endfor %}\
     {% if add_generation_prompt %}a:{% endif %}";
 
+/// The root is read at run time, since a cached build may come from another clone.
+pub fn get_repository_path(path: &str) -> PathBuf {
+    Path::new(&std::env::var_os("CARGO_MANIFEST_DIR").unwrap()).join(path)
+}
+
 /// Returns the ids of `text` without special tokens.
 pub fn encode_bytes(text: &str) -> Vec<u32> {
     text.bytes().map(|byte| u32::from(byte) + SPECIAL_TOKENS.len() as u32).collect()

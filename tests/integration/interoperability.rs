@@ -21,7 +21,7 @@ const TEXT: &str = "Long enough for the scaled frequencies to change the logits.
 
 pub fn run_python(directory: impl AsRef<Path>, arguments: &[&str]) -> String {
     let mut command = Command::new(std::env::var("RETORT_PYTHON").expect("scripts/test --slow sets RETORT_PYTHON"));
-    command.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/integration/interoperability.py"));
+    command.arg(get_repository_path("tests/integration/interoperability.py"));
     expect_success(command.args(arguments).current_dir(directory).env("HF_HUB_OFFLINE", "1")).0
 }
 

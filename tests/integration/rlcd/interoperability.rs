@@ -7,7 +7,7 @@ use super::*;
 /// Asserts that `laya_client.py MODE` gives the probabilities of `predict` for the texts of `gold.jsonl`.
 fn assert_same_probabilities(workspace: &Workspace, mode: &str, model: &str) {
     let mut command = Command::new(std::env::var("RETORT_PYTHON").expect("scripts/test --slow sets RETORT_PYTHON"));
-    command.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/integration/rlcd/laya_client.py"));
+    command.arg(get_repository_path("tests/integration/rlcd/laya_client.py"));
     command.args([mode, model, "gold.jsonl"]).current_dir(workspace).env("HF_HUB_OFFLINE", "1");
     let actual_rows = parse_rows(&expect_success(&mut command).0);
     let expected_rows = collect_rows(workspace, &format!("predict --model {model} --data gold.jsonl"));
