@@ -41,6 +41,8 @@ use super::decode::{DecodeTokens, StoreKv};
 use super::operations::*;
 use super::{Backend, DeviceInfo, Download, HostBuffer, Operations, Tensor};
 
+const HUGE_PAGE_SIZE: usize = 2 << 20;
+
 pub struct CpuBackend {
     info: DeviceInfo,
     memory: Rc<HostMemory>,
@@ -105,7 +107,10 @@ impl Backend for CpuBackend {
     }
 
     fn upload(&self, target: &Tensor, bytes: &[u8]) -> Result<()> {
-        self.memory.begin_access().write(target).copy_from_slice(bytes);
+        // In parallel, since the first write to each page takes longer than the copy.
+        let access = self.memory.begin_access();
+        let chunks = access.write::<u8>(target).chunks_mut(HUGE_PAGE_SIZE).zip(bytes.chunks(HUGE_PAGE_SIZE));
+        parallel::run_tasks(chunks, |(target, bytes)| target.copy_from_slice(bytes));
         Ok(())
     }
 
