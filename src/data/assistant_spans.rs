@@ -21,7 +21,11 @@ pub fn encode_chat(tokenizer: &Tokenizer, template: &ChatTemplate, conversation:
         None => {
             let mut spans: Vec<Range<usize>> = Vec::new();
             for index in (0..messages.len()).filter(|&index| messages[index]["role"] == "assistant") {
-                let before = template.render(&messages[..index], tools.as_ref(), true)?;
+                let before = template.render(&messages[..index], tools.as_ref(), true);
+                let before = match index {
+                    0 => before.context("the chat starts with an assistant turn, which has no prompt in this template; put a user or system turn before it"),
+                    _ => before,
+                }?;
                 let through = template.render(&messages[..=index], tools.as_ref(), false)?;
                 let span = find_span(tokenizer, text, [&before, &through], spans.last().map_or(0, |span| span.end))?;
                 let describe =

@@ -96,7 +96,7 @@ impl TextPipeline {
         let generation_path = generation_directory.unwrap_or(&tokenizer.directory).join(GENERATION_CONFIG_NAME);
         let mut stop_tokens = read_stop_tokens(&generation_path)?;
         for tokenizer in [Some(&tokenizer), teacher_tokenizer.as_ref()].into_iter().flatten() {
-            stop_tokens.extend(tokenizer.get_special_id("eos_token")?);
+            stop_tokens.extend(tokenizer.get_special_id("eos_token")?.into_iter().chain(tokenizer.turn_end_id));
         }
         if let Some(directory) = teacher_directory {
             stop_tokens.extend(read_stop_tokens(&directory.join(GENERATION_CONFIG_NAME))?);

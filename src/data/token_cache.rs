@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use memmap2::Mmap;
 
-use super::records::has_extension;
+use super::records::{has_extension, list_data_files};
 use super::token_file::{Token, TokenWriter};
 use crate::formats::atomic::list_directory;
 use crate::formats::integers::IntegerArray;
@@ -32,7 +32,11 @@ impl TokenCache {
         for path in paths {
             let count = shards.len();
             collect_shards(path, &mut shards)?;
-            other_path = other_path.or((shards.len() == count).then_some(path));
+            other_path = other_path.or((shards.len() == count).then(|| path.clone()));
+            // Rows beside a cache would be ignored.
+            let files = list_data_files(std::slice::from_ref(path)).unwrap_or_default();
+            other_path =
+                other_path.or(files.into_iter().find(|file| has_extension(file, &["jsonl", "ndjson", "parquet"])));
         }
         if let (Some(shard), Some(path)) = (shards.first(), other_path) {
             anyhow::bail!("{} is a token cache, and {} is not; pass one kind of data", shard.display(), path.display());

@@ -15,6 +15,8 @@ pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
     /// `tokenizer_config.json`.
     pub(super) config: JsonObject,
+    /// The token that ends a turn of a KHAOSZ chat, which its configs do not name.
+    pub(super) turn_end_id: Option<u32>,
 }
 
 impl Tokenizer {
@@ -26,8 +28,8 @@ impl Tokenizer {
         let mut tokens: Vec<_> = inner.get_vocab(true).map(|(token, id)| (id, token)).collect();
         tokens.sort_unstable();
         let mut config = json::read_optional_object(&directory.join(TOKENIZER_CONFIG_NAME))?;
-        add_khaosz_defaults(&mut config, &inner);
-        Ok(Self { directory: directory.to_owned(), vocabulary: Vocabulary { tokens }, inner, config })
+        let turn_end_id = add_khaosz_defaults(&mut config, &inner);
+        Ok(Self { directory: directory.to_owned(), vocabulary: Vocabulary { tokens }, inner, config, turn_end_id })
     }
 
     /// Tokenizes rendered text: a template writes its own BOS.
@@ -128,15 +130,16 @@ fn move_metaspace_first(text: String) -> String {
     file.to_string()
 }
 
-/// KHAOSZ nests its special tokens in the config, or has no config, and its chats are ChatML.
-fn add_khaosz_defaults(config: &mut JsonObject, tokenizer: &tokenizers::Tokenizer) {
+/// KHAOSZ nests its special tokens in the config, or has no config, and its chats are ChatML. Returns `turn_end_id`.
+fn add_khaosz_defaults(config: &mut JsonObject, tokenizer: &tokenizers::Tokenizer) -> Option<u32> {
     const SPECIAL_TOKENS: [(&str, &str); 3] = [("bos_token", "<bos>"), ("eos_token", "<eos>"), ("pad_token", "<pad>")];
     const CHATML_TEMPLATE: &str = "{% for message in messages %}\
         {{ '<|im_start|>' + message.role + '\\n' + message.content + '<|im_end|>\\n' }}{% endfor %}\
         {% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}";
     let mut defaults = config.get("special_tokens").and_then(Value::as_object).cloned().unwrap_or_default();
     let mut tokens = SPECIAL_TOKENS.iter().map(|(_, token)| *token).chain(["<|im_start|>", "<|im_end|>"]);
-    if !config.contains_key("eos_token") && tokens.all(|token| tokenizer.token_to_id(token).is_some()) {
+    let is_khaosz = !config.contains_key("eos_token") && tokens.all(|token| tokenizer.token_to_id(token).is_some());
+    if is_khaosz {
         for (key, value) in SPECIAL_TOKENS.into_iter().chain([("chat_template", CHATML_TEMPLATE)]) {
             defaults.entry(key).or_insert(value.into());
         }
@@ -144,6 +147,7 @@ fn add_khaosz_defaults(config: &mut JsonObject, tokenizer: &tokenizers::Tokenize
     for (key, value) in defaults {
         config.entry(key).or_insert(value);
     }
+    tokenizer.token_to_id("<|im_end|>").filter(|_| is_khaosz)
 }
 
 /// The ids that have a token.

@@ -31,6 +31,9 @@ struct Pickle<'a> {
     memo: HashMap<usize, ValueId>,
 }
 
+/// A tensor takes about 50, whatever its size.
+const MAX_OPCODE_COUNT: usize = 1 << 20;
+
 /// Returns the tensor of each of `keys` that the dict has.
 pub fn read_tensors<'a>(mut bytes: &'a [u8], keys: &[&str]) -> Result<HashMap<&'a str, IntegerArray<'a>>> {
     let (pickle, root) = Pickle::parse(&mut bytes)?;
@@ -69,12 +72,13 @@ impl<'a> Pickle<'a> {
     fn parse(input: &mut &'a [u8]) -> Result<(Self, ValueId)> {
         ensure!(input.starts_with(&[0x80]), "the data is not a binary pickle");
         let mut pickle = Self::default();
-        loop {
+        for _ in 0..MAX_OPCODE_COUNT {
             match take_bytes(input, 1)?[0] {
                 b'.' => return pickle.pop().map(|root| (pickle, root)),
                 opcode => pickle.apply_opcode(opcode, input)?,
             }
         }
+        anyhow::bail!("the pickle has more than {MAX_OPCODE_COUNT} opcodes; expected a dict of tensors, not of lists")
     }
 
     fn apply_opcode(&mut self, opcode: u8, input: &mut &'a [u8]) -> Result<()> {

@@ -97,7 +97,13 @@ impl Algorithms {
 
     /// Returns whether `final/` is an average, and `last/` is written too.
     pub fn has_average(self) -> bool {
-        self.iter().any(|algorithm| matches!(algorithm, Algorithm::Ema { .. } | Algorithm::Swa { .. }))
+        self.iter().any(Algorithm::is_average)
+    }
+}
+
+impl Algorithm {
+    pub fn is_average(self) -> bool {
+        matches!(self, Self::Ema { .. } | Self::Swa { .. })
     }
 }
 

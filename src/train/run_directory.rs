@@ -2,10 +2,12 @@
 
 use std::fs::{self, File, TryLockError};
 use std::io::{self, ErrorKind};
+use std::iter::once;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 
+use super::algorithm::Algorithm;
 use super::artifact::{Manifest, copy_artifact, list_names, remove_artifact, remove_partial_entries};
 use super::checkpoint::{Checkpoint, list_checkpoints, parse_checkpoint_name};
 use super::logs::{LOG_NAMES, Logs};
@@ -102,7 +104,7 @@ impl RunDirectory {
             return read_versioned(&path).map(Some).with_context(describe);
         }
         let is_reserved = |name: &&String| {
-            LOG_NAMES.iter().chain(&[FINAL_NAME, BEST_NAME, LAST_NAME, REPORT_NAME]).any(|reserved| reserved == name)
+            LOG_NAMES.iter().chain(&[FINAL_NAME, BEST_NAME]).any(|reserved| reserved == name)
                 || parse_checkpoint_name(name).is_some()
         };
         if let Some(name) = list_names(&self.path)?.iter().find(is_reserved) {
@@ -138,6 +140,11 @@ impl RunDirectory {
             }
             StartMode::ResumeNewest => self.find_newest_checkpoint()?,
         };
+        for name in list_optional_names(&record) {
+            let path = self.path.join(name);
+            let is_foreign = path.symlink_metadata().is_ok() && !self.list_optional_results().contains(&path);
+            ensure!(!is_foreign, "{} was not written by this run; move it or pass another --out", path.display());
+        }
         match &checkpoint {
             Some(checkpoint) => check_record(&checkpoint.run, &checkpoint.path)?,
             None if self.mode == StartMode::ResumeNewest => {
@@ -146,6 +153,14 @@ impl RunDirectory {
             None => {}
         }
         Ok(Some(PreparedRun { directory: self, record, checkpoint }))
+    }
+
+    /// Returns the results of `list_optional_names` that the saved run has written.
+    fn list_optional_results(&self) -> Vec<PathBuf> {
+        let paths = self.saved_record.iter().flat_map(list_optional_names).map(|name| self.path.join(name));
+        let is_model = |path: &Path| Manifest::read(path).is_ok_and(|manifest| manifest.run.is_none());
+        let is_result = |path: &PathBuf| if path.ends_with(REPORT_NAME) { path.is_file() } else { is_model(path) };
+        paths.filter(|path| !path.is_symlink() && is_result(path)).collect()
     }
 
     fn check_inputs_are_outside(&self, record: &RunRecord) -> Result<()> {
@@ -186,6 +201,14 @@ impl RunDirectory {
     }
 }
 
+/// Returns the names that only some runs write. In any other run they are the user's.
+fn list_optional_names(record: &RunRecord) -> impl Iterator<Item = &'static str> + use<> {
+    let algorithms = record.settings.get("algorithm").and_then(|list| list.as_array()).into_iter().flatten();
+    let has_average = algorithms.filter_map(|text| Algorithm::parse(text.as_str()?).ok()).any(Algorithm::is_average);
+    let has_report = ["pretrain", "sft", "dpo"].contains(&record.job.as_str());
+    has_average.then_some(LAST_NAME).into_iter().chain(has_report.then_some(REPORT_NAME))
+}
+
 fn is_access_error(error: &anyhow::Error) -> bool {
     let kind = error.downcast_ref::<io::Error>().map(io::Error::kind);
     kind.is_some_and(|kind| !matches!(kind, ErrorKind::NotFound | ErrorKind::NotADirectory))
@@ -210,7 +233,7 @@ impl PreparedRun {
         remove_partial_entries(path)?;
         let is_stale = |step: usize| checkpoint.as_ref().is_none_or(|checkpoint| step > checkpoint.step);
         let stale_paths = list_checkpoints(path)?.into_iter().filter(|(step, _)| is_stale(*step)).map(|(_, path)| path);
-        for stale_path in [FINAL_NAME, LAST_NAME].map(|name| path.join(name)).into_iter().chain(stale_paths) {
+        for stale_path in once(path.join(FINAL_NAME)).chain(stale_paths) {
             if let StartMode::ResumeFrom(source) = &directory.mode
                 && Manifest::read(&stale_path).is_ok()
             {
@@ -221,9 +244,13 @@ impl PreparedRun {
         if checkpoint.is_none() {
             remove_artifact(&path.join(BEST_NAME))?;
         }
-        let report_path = path.join(REPORT_NAME);
-        if report_path.exists() {
-            fs::remove_file(&report_path).with_context(|| format!("cannot delete {}", report_path.display()))?;
+        for result_path in directory.list_optional_results() {
+            match result_path.is_file() {
+                true => {
+                    fs::remove_file(&result_path).with_context(|| format!("cannot delete {}", result_path.display()))?
+                }
+                false => remove_artifact(&result_path)?,
+            }
         }
         // This follows the deletions, so that it never describes another run's checkpoints.
         write_file(&path.join(RECORD_NAME), serde_json::to_string_pretty(record)? + "\n")?;

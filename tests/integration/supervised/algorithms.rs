@@ -193,3 +193,28 @@ fn distillation_from_rollouts_has_the_same_optimizers_and_averages() {
     let distance = compute_distance(&initial, &average);
     assert!(0.0 < distance && distance < compute_distance(&initial, &last));
 }
+
+#[test]
+fn a_run_deletes_only_the_last_model_and_the_report_that_it_wrote() {
+    let workspace = create_small_workspace();
+    let flags = "--max-steps 2 --save-every 1 --overwrite";
+    train(&workspace, PRETRAIN, "run", &format!("{flags} --algorithm ema"));
+    train(&workspace, PRETRAIN, "run", flags);
+    assert!(!workspace.join("run/last").exists());
+
+    std::fs::rename(workspace.join("run/step-1"), workspace.join("run/last")).unwrap();
+    let checkpoint = workspace.read_tree("run/last");
+    train(&workspace, PRETRAIN, "run", "--max-steps 2 --resume run/last");
+    let mut averaging = create_job_command(&workspace, PRETRAIN, &format!("--out run {flags} --algorithm ema"));
+    expect_failure(&mut averaging, &["run/last was not written by this run"]);
+    assert!(workspace.read_tree("run/last") == checkpoint);
+
+    std::fs::create_dir(workspace.join("other")).unwrap();
+    std::fs::write(workspace.join("other/train_report.json"), "mine").unwrap();
+    let opd = "opd --student model --teacher model --data chats.jsonl --device cpu --max-gen-len 2 --out other";
+    for _ in 0..2 {
+        expect_success(&mut create_command(&workspace, &format!("{opd} {flags}")));
+    }
+    expect_failure(&mut create_job_command(&workspace, PRETRAIN, "--out other --overwrite"), &["train_report.json"]);
+    assert_eq!(std::fs::read(workspace.join("other/train_report.json")).unwrap(), b"mine");
+}

@@ -81,6 +81,13 @@ fn assistant_turns_are_found_by_tags_or_by_alignment() {
     write_template("{% if loop.last %}{{ m.content }}{% endif %}");
     let mut command = create_job_command(&workspace, "render sft", "--data data.jsonl --chat-template template");
     expect_failure(&mut command, &["data.jsonl, line 1", "assistant turn at index 1"]);
+    std::fs::write(
+        workspace.join("template"),
+        "{{ messages[0].role }}{% for m in messages %}{{ m.content }}{% endfor %}",
+    )
+    .unwrap();
+    workspace.write_data(&[json!({"messages": [{"role": "assistant", "content": "A"}]})]);
+    expect_failure(&mut command, &["data.jsonl, line 1", "starts with an assistant turn"]);
 }
 
 #[test]

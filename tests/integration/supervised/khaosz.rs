@@ -76,6 +76,7 @@ fn invalid_caches_are_rejected_by_file_and_cause() {
     fs::create_dir(workspace.join("cache")).unwrap();
     for (job, bytes, expected) in [
         ("pretrain", b"\x80\x04}\x8c\x08sequencecdecimal\nDecimal\n)Rs.".to_vec(), &["a.pkl", "decimal.Decimal"][..]),
+        ("pretrain", [&b"\x80\x04]("[..], &b"K\x01".repeat(1 << 20), b"e."].concat(), &["a.pkl", "not of lists"]),
         ("pretrain", b"text".to_vec(), &["a.pkl", "not a binary pickle"]),
         ("pretrain", create_pickle(&[("sequence", &[1, 999])]), &["a.pkl", "sequence[1] is 999", "vocab_size"]),
         ("sft", create_pickle(&[("sequence", &[1, 2])]), &["a.pkl", "no loss_mask"]),
@@ -86,6 +87,11 @@ fn invalid_caches_are_rejected_by_file_and_cause() {
         fs::write(workspace.join("cache/a.pkl"), bytes).unwrap();
         expect_failure(&mut create_job_command(&workspace, job, "--data cache --block-size 2 --out run"), expected);
     }
+    fs::copy(workspace.join("chats.jsonl"), workspace.join("cache/chats.jsonl")).unwrap();
+    expect_failure(
+        &mut create_job_command(&workspace, "sft", "--data cache --out run"),
+        &["chats.jsonl", "one kind of data"],
+    );
 }
 
 #[test]
@@ -195,4 +201,6 @@ fn a_tokenizer_without_a_config_gets_chatml_and_its_special_tokens() {
     assert!(
         rows[1]["loss_mask"].to_string().ends_with("0,1,1,1]") && !rows[1]["loss_mask"].to_string().contains("1,0")
     );
+    train(&workspace, "sft --data data.jsonl", "run", "");
+    assert_eq!(read_json(&workspace.join("run/final/generation_config.json"))["eos_token_id"], json!([eos, end]));
 }
