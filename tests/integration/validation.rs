@@ -102,7 +102,7 @@ fn usage_errors_exit_with_status_2_and_name_the_flag() {
         ("--betas 0.9,1", "--betas"),
         ("--optimizer adamw:momentum=1", "no option momentum"),
         ("--optimizer sgd:nesterov=true --momentum 0", "--momentum"),
-        ("--scheduler sine", "cosine, constant or onecycle"),
+        ("--scheduler sine", "expected one of cosine, constant"),
         ("--device tpu", "--device"),
         ("--template-var enable_thinking=False", "not JSON"),
         ("--eval-data held.jsonl --eval-fraction 0.1", "--eval-fraction"),

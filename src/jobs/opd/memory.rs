@@ -138,12 +138,11 @@ impl MemoryPlanner {
             plan_waves(teacher, if is_teacher_offloaded { 0 } else { shape.teacher_request_count })?;
 
         let count_passes = |pass_size: usize| micro_batch_count * sequence_count.div_ceil(pass_size);
+        let distiller = Distiller { device, student, teacher, teacher_pass_count: 1, beta: 0.5, temperature: 1.0 };
         let measure_passes = |pass_size, teacher_pass_count| {
-            let distiller = Distiller { device, student, teacher, teacher_pass_count, beta: 0.5, temperature: 1.0 };
+            let distiller = Distiller { teacher_pass_count, ..distiller };
             distiller.plan_scratch(count_passes(pass_size), pass_size, (prompt_length, completion_length))
         };
-        let batch_flags = if is_splittable(&self.student) { "" } else { "--batch-size, --num-generations, " };
-        let remedy = &format!("{offload_remedy}lower {batch_flags}--max-seq-len or --max-gen-len");
         let (pass_size, mut pass_bytes) = plan_passes(
             device,
             &self.student,
@@ -158,6 +157,11 @@ impl MemoryPlanner {
                 device.split_to_fit(max_count, |count| measure_passes(pass_size, count))?;
         }
 
+        // In passes of one sequence, only the results of a huge batch still take much memory.
+        let sequence_bytes = distiller.plan_scratch(1, 1, (prompt_length, completion_length))?;
+        let is_batch_costly = !is_splittable(&self.student) || pass_bytes > 2 * sequence_bytes;
+        let batch_flags = if is_batch_costly { "--batch-size, --num-generations, " } else { "" };
+        let remedy = &format!("{offload_remedy}lower {batch_flags}--max-seq-len or --max-gen-len");
         let scratch_bytes = pass_bytes.max(rollout_bytes).max(teacher_rollout_bytes);
         device.reserve_scratch(scratch_bytes, remedy)?;
         Ok(MemoryPlan {
