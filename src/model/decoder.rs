@@ -294,6 +294,7 @@ impl TrainableDecoder {
                 &layer.attention_norm,
                 &gradients.attention_norm,
             )?;
+            self.parameters.report_final_gradients(device, &gradients.attention_norm)?;
         }
         if self.adaptation.is_some() {
             Ok(())

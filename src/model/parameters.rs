@@ -75,6 +75,12 @@ impl TrainableParameters {
         self.master.slice_columns(self.trained_range.clone())
     }
 
+    /// A backward pass calls this once it will add no more to `first`, a view of `gradient`, nor to anything after
+    /// it. Several ranks start to sum that part. Any other view, such as that of a frozen parameter, is ignored.
+    pub fn report_final_gradients(&self, _device: &Device, _first: &Tensor) -> Result<()> {
+        Ok(())
+    }
+
     /// Makes `operands` follow a change of the trained weights.
     pub fn refresh_operands(&self, device: &Device) -> Result<()> {
         let Some(copy) = self.get_operand_copy() else { return Ok(()) };
