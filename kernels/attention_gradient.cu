@@ -52,7 +52,8 @@ __device__ void backpropagate_queries(const AttentionParams<T>& params) {
             params.row_dots[head_offset + position] = dots[row];
     }
     finish_copies();
-    ResidentRows<Tiles, true> queries(task.get_warp_rows(query_tile)), gradients(task.get_warp_rows(gradient_tile));
+    ResidentRows<Tiles, !Tiles::kIsLong> queries(task.get_warp_rows(query_tile)),
+        gradients(task.get_warp_rows(gradient_tile));
 
     const float scale = params.scale * kLog2E;
     HeadSums<Tiles> query_gradients;
@@ -95,8 +96,8 @@ struct QueryStage {
 
 // A block takes a tile of one KV head, and streams the queries of all heads of its group. The scores are
 // transposed: a row is a key.
-template <typename Tiles, typename T>
-__device__ void backpropagate_keys_and_values(const AttentionParams<T>& params) {
+template <typename Tiles, bool kHasKeys, bool kHasValues, typename T>
+__device__ void stream_queries(const AttentionParams<T>& params) {
     const BlockTask<Tiles> task(params, false);
     if (task.is_empty()) return;
     extern __shared__ float4 shared_memory[];
@@ -118,13 +119,16 @@ __device__ void backpropagate_keys_and_values(const AttentionParams<T>& params) 
     const float scale = params.scale * kLog2E;
     HeadSums<Tiles> key_gradients, value_gradients;
 #pragma unroll 1
-    for (int stage_index = 0; head < end_head; stage_index ^= 1) {
+    for (int stage_index = 0; head < end_head;) {
         const Span positions = {next_query, next_query + Tiles::kStepRowCount};
         const int step_head = head;
         next_query = positions.end;
         if (next_query >= queries.end) next_query = queries.begin, ++head;
-        if (head < end_head) stages[stage_index ^ 1].start_copies(params, task, head, next_query);
-        if (task.mask.is_any_visible(task.warp_rows, positions)) {
+        const auto start_next = [&](int next_index) {
+            if (head < end_head) stages[next_index].start_copies(params, task, head, next_query);
+        };
+        stage_index = run_step<Tiles>(stage_index, start_next, [&] {
+            if (!task.mask.is_any_visible(task.warp_rows, positions)) return;
             const QueryStage<Tiles>& stage = stages[stage_index];
             const ScoreDropout<Tiles> dropout(params.dropout, task, positions, step_head, false);
             auto scores = keys.multiply_transposed(stage.queries);
@@ -138,21 +142,32 @@ __device__ void backpropagate_keys_and_values(const AttentionParams<T>& params) 
             });
             auto weights = scores;
             weights.for_each([&](float& weight, int row, int column) { weight = dropout.apply(weight, row, column); });
-            accumulate_product<Tiles>(value_gradients, weights, stage.gradients);
+            if constexpr (kHasValues) accumulate_product<Tiles>(value_gradients, weights, stage.gradients);
+            if constexpr (!kHasKeys) return;
             auto score_gradients = values.multiply_transposed(stage.gradients);
             score_gradients.for_each([&](float& gradient, int row, int column) {
                 gradient =
                     scores(row, column) * (dropout.apply(gradient, row, column) - read_column(stage.dots, column));
             });
             accumulate_product<Tiles>(key_gradients, score_gradients, stage.queries);
-        }
-        finish_copies();
+        });
     }
+    const auto get_rows = [&](Projection projection) {
+        return get_head_rows(params, task, params.keys.gradient, projection, task.head);
+    };
     key_gradients.for_each([&](float& gradient, int, int) { gradient *= params.scale; });
-    store_rows(get_head_rows(params, task, params.keys.gradient, Projection::kKey, task.head), task, key_gradients,
-               key_tile);
-    store_rows(get_head_rows(params, task, params.keys.gradient, Projection::kValue, task.head), task, value_gradients,
-               value_tile);
+    if constexpr (kHasKeys) store_rows(get_rows(Projection::kKey), task, key_gradients, key_tile);
+    if constexpr (kHasValues) store_rows(get_rows(Projection::kValue), task, value_gradients, value_tile);
+}
+
+// The registers hold only one gradient of a long head, so `blockIdx.y` chooses between dK and dV.
+template <typename Tiles, typename T>
+__device__ void backpropagate_keys_and_values(const AttentionParams<T>& params) {
+    if constexpr (Tiles::kIsLong) {
+        blockIdx.y == 0 ? stream_queries<Tiles, true, false>(params) : stream_queries<Tiles, false, true>(params);
+    } else {
+        stream_queries<Tiles, true, true>(params);
+    }
 }
 
 #define DEFINE_KERNELS(T, head_dim, is_wide, has_dropout, suffix)                                       \

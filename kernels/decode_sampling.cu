@@ -149,6 +149,54 @@ extern "C" __global__ void __launch_bounds__(kFilterThreadCount)
     if (threadIdx.x == 0) params.samples[blockIdx.x] = create_argmax_key(0, candidate);
 }
 
+// Grid: (rows, shares of the vocabulary). Does what the fused head's epilogue does, for logits that are already stored.
+// `samples` starts at 0, and a maximum of integers does not depend on the order of the atomics.
+extern "C" __global__ void __launch_bounds__(kDecodeThreadCount)
+    find_samples(const __grid_constant__ FilterSamplesParams params) {
+    const DecodeRow row = params.rows[blockIdx.x];
+    if (row.is_finished()) return;
+    unsigned long long best_key = 0;
+    for (int token = blockIdx.y * blockDim.x + threadIdx.x; token < params.vocab_size;
+         token += gridDim.y * blockDim.x) {
+        if (!(params.token_flags[token] & kTokenIsAllowed)) continue;
+        const float value = params.logits[int64_t{blockIdx.x} * params.vocab_size + token] / params.temperature;
+        best_key = max(best_key,
+                       create_argmax_key(value + (params.top_k == 1 ? 0 : generate_gumbel_noise(row, token)), token));
+    }
+    best_key = reduce_block<kDecodeWarpCount>(best_key, Maximum{});
+    if (threadIdx.x == 0) atomicMax(params.samples + blockIdx.x, best_key);
+}
+
+// Appends `row.token`, which has these `flags`, to the row's completion.
+__device__ inline void append_token(DecodeRow& row, uint32_t* completion, uint32_t flags) {
+    completion[row.generated_count] = row.token;
+    ++row.position, ++row.generated_count;
+    if (flags & kTokenIsStop) row.max_generated_count = row.generated_count;
+}
+
+struct AppendSamplesParams {
+    DecodeRow* rows;
+    uint32_t *completions, *token_ids, *positions;
+    const unsigned long long* samples;
+    const uint32_t* token_flags;
+    int row_count, completion_stride;
+};
+static_assert(sizeof(AppendSamplesParams) == 56);
+
+// One thread per row.
+extern "C" __global__ void __launch_bounds__(kDecodeThreadCount)
+    append_samples(const __grid_constant__ AppendSamplesParams params) {
+    const int64_t index = blockIdx.x * blockDim.x + threadIdx.x;
+    if (index >= params.row_count) return;
+    DecodeRow row = params.rows[index];
+    if (!row.is_finished()) {
+        row.token = get_argmax_index(params.samples[index]);
+        append_token(row, params.completions + index * params.completion_stride, params.token_flags[row.token]);
+        params.rows[index] = row;
+    }
+    params.token_ids[index] = row.token, params.positions[index] = row.is_finished() ? 0 : row.position;
+}
+
 struct AdvanceRowsParams {
     DecodeRow* rows;
     uint32_t* completions;        // [row_count, completion_stride]
@@ -191,9 +239,7 @@ __device__ inline void advance_rows(const AdvanceRowsParams& params) {
     params.squares[blockIdx.x] = square_sum;
     params.samples[blockIdx.x] = 0;
     if (!has_sample) return;
-    params.completions[int64_t{blockIdx.x} * params.completion_stride + row.generated_count] = row.token;
-    ++row.position, ++row.generated_count;
-    if (flags & kTokenIsStop) row.max_generated_count = row.generated_count;
+    append_token(row, params.completions + int64_t{blockIdx.x} * params.completion_stride, flags);
     params.rows[blockIdx.x] = row;
 }
 

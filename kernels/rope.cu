@@ -18,14 +18,20 @@ struct RopeParams {
     T* raw_qk;              // [token_count, qk_head_count * head_dim], or null
     float* partial_sums;    // [gridDim.x, 2, head_dim]: each block's part of the norm weights' gradient
     const T* norm_weights;  // [2, head_dim], or null
-    const float* table;     // [position, head_dim / 2, (cos, sin)]
+    const float* table;     // [position, frequency_count, (cos, sin)]
     const uint32_t* positions;
     int token_count, qkv_size, head_count, qk_head_count, head_dim;
     int lane_count;  // of a group: a power of two
     float epsilon;
-    int padding;
+    int frequency_count;
 };
 static_assert(sizeof(RopeParams<float>) == 80);
+
+// Returns the channel of a head at `column` of `half`. The channels past the rotary ones are paired among themselves.
+__device__ inline int get_channel(int half, int column, int head_dim, int frequency_count) {
+    if (column < frequency_count) return column + half * frequency_count;
+    return column + (half ? head_dim / 2 : frequency_count);
+}
 
 // A lane's share of a head.
 template <typename T>
@@ -33,7 +39,7 @@ struct HeadShare {
     static constexpr int kLength = kPacketLength<T>;
     using Halves = Packet<T>[2];
 
-    int head_dim, lane_count, group_index, group_count, column;
+    int head_dim, lane_count, group_index, group_count, column, frequency_count;
     bool is_active;  // false for the spare lanes of a group
     float cosines[kLength], sines[kLength];
 
@@ -43,13 +49,15 @@ struct HeadShare {
           group_index(get_lane_index() / lane_count),
           group_count(kWarpSize / lane_count),
           column(get_lane_index() % lane_count * kLength),
+          frequency_count(params.frequency_count),
           is_active(column < head_dim / 2) {}
 
     __device__ void load_angles(const RopeParams<T>& params, int64_t token) {
-        const float* angles = params.table + int64_t{params.positions[token]} * head_dim + 2 * column;
+        const float* angles = params.table + int64_t{params.positions[token]} * 2 * frequency_count + 2 * column;
 #pragma unroll
         for (int index = 0; index < kLength; index += 2) {
-            const auto quad = Quad<float>::load_if(is_active, angles + 2 * index);
+            const auto quad = column < frequency_count ? Quad<float>::load(angles + 2 * index)
+                                                       : Quad<float>::generate([](int item) { return 1 - item % 2; });
             cosines[index] = quad[0], sines[index] = quad[1], cosines[index + 1] = quad[2], sines[index + 1] = quad[3];
         }
     }
@@ -71,7 +79,9 @@ struct HeadShare {
         }
     }
 
-    __device__ int get_offset(int head, int half) const { return head * head_dim + half * (head_dim / 2) + column; }
+    __device__ int get_offset(int head, int half) const {
+        return head * head_dim + get_channel(half, column, head_dim, frequency_count);
+    }
 
     template <typename Visit>
     __device__ static void for_each_element(Visit visit) {
@@ -160,7 +170,8 @@ __device__ void store_weight_gradients(const RopeParams<T>& params, const HeadSh
         for (int thread = column / kLength; thread < RopeTiles::kThreadCount; thread += params.lane_count) {
             sum += lane_sums[quarter / 2][quarter % 2][column % kLength][thread];
         }
-        params.partial_sums[blockIdx.x * 2 * params.head_dim + element] = sum;
+        const int channel = get_channel(quarter % 2, column, params.head_dim, params.frequency_count);
+        params.partial_sums[(blockIdx.x * 2 + quarter / 2) * params.head_dim + channel] = sum;
     }
 }
 

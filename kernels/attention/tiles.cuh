@@ -1,7 +1,7 @@
 // What the attention kernels share: parameters, tile sizes, the mask, the order of blocks, and copies of tiles.
 //
 // A block keeps a tile of "resident" rows in shared memory (queries; keys in the kernel for dK and dV), and streams
-// the rows of the other side past it through two stages. Rows past the end of a sequence are zeros, which add
+// the rows of the other side past it, in two stages if they fit. Rows past the end of a sequence are zeros, which add
 // nothing to any sum, and their results are not stored.
 #pragma once
 #include "../common/dropout.cuh"
@@ -43,14 +43,18 @@ struct AttentionTiles {
     static constexpr bool kIsFloat = std::is_same_v<T, float>;
     static constexpr int kHeadDim = kHeadDim_;
     static constexpr bool kHasDropout = kHasDropout_;
-    static constexpr int kWarpCount = kIsFloat && kHeadDim > 64 ? 2 : 4;
+    // A warp's sums take half of its registers, and its rows much of the shared memory.
+    static constexpr bool kIsLong = kHeadDim > 128;
+    static constexpr int kWarpCount = (kIsFloat && kHeadDim > 64 ? 2 : 4) / (kIsLong && kIsBackward ? 2 : 1);
+    static constexpr int kStageCount = kIsFloat && kIsLong ? 1 : 2;
     static constexpr int kThreadCount = kWarpCount * kWarpSize;
     static constexpr int kFragmentCount = kIsWide ? 2 : 1;
     static constexpr int kWarpRowCount = 16 * kFragmentCount;
     static constexpr int kResidentRowCount = kWarpCount * kWarpRowCount;
     static constexpr bool kIsShortOfRegisters =
         kIsBackward ? kIsWide || kHasDropout || kHeadDim > 64 : kIsWide&& kHeadDim > 96;
-    static constexpr int kStepRowCount = kIsFloat ? (kHeadDim > 96 ? 8 : 16) : (kIsShortOfRegisters ? 32 : 64);
+    static constexpr int kStepRowCount =
+        kIsFloat ? (kHeadDim > 96 ? 8 : 16) : (kIsShortOfRegisters ? 32 : 64) / (kIsLong ? 2 : 1);
     // An odd number of packets, so that 8 consecutive rows cover all banks.
     static constexpr int kRowStride = kHeadDim + kPacketLength<T>;
     static constexpr int kResidentSize = kResidentRowCount * kRowStride;
@@ -65,6 +69,7 @@ struct AttentionTiles {
     define(T, 64, false, false, 64_##suffix)        \
     define(T, 96, false, false, 96_##suffix)        \
     define(T, 128, false, false, 128_##suffix)      \
+    define(T, 256, false, false, 256_##suffix)      \
     define(T, 32, false, true, dropout_32_##suffix) \
     define(T, 64, false, true, dropout_64_##suffix) \
     define(T, 96, false, true, dropout_96_##suffix)
@@ -222,7 +227,19 @@ __device__ void start_tile_copy(T* tile, const HeadRows<const T>& source, int fi
     });
 }
 
-// The two stages of keys and values that a block of queries streams.
+// Calls `visit()` for the step in `stage`, whose copies have finished, and `start_next(stage)` as soon as a stage is
+// free. Returns the next step's stage, once its copies have finished.
+template <typename Tiles, typename StartNext, typename Visit>
+__device__ int run_step(int stage, StartNext start_next, Visit visit) {
+    const int next_stage = (stage + 1) % Tiles::kStageCount;
+    if constexpr (Tiles::kStageCount > 1) start_next(next_stage);
+    visit();
+    if constexpr (Tiles::kStageCount == 1) __syncthreads(), start_next(next_stage);
+    finish_copies();
+    return next_stage;
+}
+
+// The stages of keys and values that a block of queries streams.
 template <typename Tiles>
 struct KeyValueStream {
     using T = typename Tiles::T;
@@ -248,12 +265,15 @@ struct KeyValueStream {
     template <typename Visit>
     __device__ void for_each_step(const BlockTask<Tiles>& task, Visit visit) const {
 #pragma unroll 1
-        for (int begin = positions.begin, stage = 0; begin < positions.end; begin += Tiles::kStepRowCount, stage ^= 1) {
+        for (int begin = positions.begin, stage = 0; begin < positions.end; begin += Tiles::kStepRowCount) {
             const Span step = {begin, begin + Tiles::kStepRowCount};
-            if (step.end < positions.end) start_step(stage ^ 1, step.end);
-            const T* key_tile = stages + 2 * stage * Tiles::kStepSize;
-            if (task.mask.is_any_visible(task.warp_rows, step)) visit(step, key_tile, key_tile + Tiles::kStepSize);
-            finish_copies();
+            const auto start_next = [&](int next_stage) {
+                if (step.end < positions.end) start_step(next_stage, step.end);
+            };
+            stage = run_step<Tiles>(stage, start_next, [&] {
+                const T* key_tile = stages + 2 * stage * Tiles::kStepSize;
+                if (task.mask.is_any_visible(task.warp_rows, step)) visit(step, key_tile, key_tile + Tiles::kStepSize);
+            });
         }
     }
 };

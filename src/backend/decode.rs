@@ -218,3 +218,51 @@ impl DecodeTokens<'_> {
         self.token_flags.check(U32, vocab_size, 1);
     }
 }
+
+/// Appends the key and value of row i of `qkv` to cache row i at `positions[i]`, and attends to the cache up to there.
+/// With `SampleTokens`, it decodes the models that `DecodeTokens` does not cover.
+pub struct AttendToCache<'a> {
+    pub output: &'a Tensor,
+    /// After RoPE.
+    pub qkv: &'a Tensor,
+    pub cache: &'a LayerCache,
+    /// A column, below the cache's capacity.
+    pub positions: &'a Tensor,
+    pub heads: HeadLayout,
+}
+
+impl AttendToCache<'_> {
+    pub(super) fn check(&self) {
+        let (dtype, row_count) = (self.qkv.dtype(), self.qkv.row_count());
+        self.output.check(dtype, row_count, self.heads.query_size());
+        self.qkv.check(dtype, row_count, self.heads.qkv_size());
+        self.cache.check(self.heads, dtype, row_count);
+        self.positions.check(U32, row_count, 1);
+    }
+}
+
+/// Samples a token for each unfinished row, and advances the row, as `DecodeTokens` does after its head.
+pub struct SampleTokens<'a> {
+    pub completions: &'a Tensor,
+    pub rows: &'a Tensor,
+    /// Columns that receive each row's next input and its position. A finished row gets position 0, so that it reads
+    /// no more cache.
+    pub token_ids: &'a Tensor,
+    pub positions: &'a Tensor,
+    /// Float32 [row_count, vocab_size]. Those of a finished row are not read.
+    pub logits: &'a Tensor,
+    pub token_flags: &'a Tensor,
+    pub sampling: Sampling,
+}
+
+impl SampleTokens<'_> {
+    pub(super) fn check(&self) {
+        let (row_count, vocab_size) = (self.rows.row_count(), self.logits.column_count());
+        self.completions.check(U32, row_count, self.completions.column_count());
+        self.rows.check(U32, row_count, DecodeRow::COLUMN_COUNT);
+        self.token_ids.check(U32, row_count, 1);
+        self.positions.check(U32, row_count, 1);
+        self.logits.check(F32, row_count, vocab_size);
+        self.token_flags.check(U32, vocab_size, 1);
+    }
+}

@@ -10,7 +10,7 @@ use bytemuck::Pod;
 use half::bf16;
 use half::slice::HalfFloatSliceExt;
 
-use super::decode::{DecodeTokens, StoreKv};
+use super::decode::{AttendToCache, DecodeTokens, SampleTokens, StoreKv};
 use super::memory::{Arena, Region};
 use super::operations::*;
 use super::planner::PlanningBackend;
@@ -114,6 +114,10 @@ define_operations! {
     backpropagate_gate: GatedActivationGradient,
     apply_activation: Activation,
     backpropagate_activation: ActivationGradient,
+    apply_pointwise: Pointwise,
+    backpropagate_pointwise: PointwiseGradient,
+    apply_head_norm: HeadNorm,
+    backpropagate_head_norm: HeadNormGradient,
     route_tokens: RouteTokens,
     dispatch_tokens: DispatchTokens,
     combine_experts: CombineExperts,
@@ -131,6 +135,8 @@ define_operations! {
     compute_squared_norm: SquaredNorm,
     update_parameters: UpdateParameters,
     store_kv: StoreKv,
+    attend_to_cache: AttendToCache,
+    sample_tokens: SampleTokens,
     decode_tokens: DecodeTokens,
 }
 

@@ -29,6 +29,8 @@ pub(super) fn add_cases(table: &mut CaseTable) {
     }
     shapes.extend([
         (Check, (2, 1, 64), vec![128, 71], HUGE_AMPLITUDE),
+        (Check, (2, 1, 256), vec![75, 1, 17], AMPLITUDE),
+        (Benchmark, (8, 2, 256), vec![512; 32], AMPLITUDE),
         // Enough rows for the wide tiles of a GPU with 132 multiprocessors.
         (Check, (75, 75, 64), vec![165, 1, 64, 30, 63, 61, 69], AMPLITUDE),
         (Check, (80, 8, 96), vec![133, 1, 64, 30, 63, 61, 40, 33], AMPLITUDE),

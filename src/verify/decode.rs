@@ -13,6 +13,17 @@ use crate::model::linear::multiply;
 use crate::rollout::{Request, Rollout, RolloutSettings, Sampling};
 
 const DECODED_TOKEN_COUNT: usize = 3;
+/// The vocabulary size, temperature, top-k and top-p.
+pub(super) const SAMPLERS: [(usize, f32, u32, f32); 8] = [
+    (333, 1.0, 0, 1.0),
+    (6400, 0.7, 0, 1.0),
+    (333, 1.0, 1, 1.0),
+    (6400, 1.5, 20, 1.0),
+    (333, 1.0, 5000, 0.9),
+    (6400, 1.0, 0, 0.5),
+    (6400, 3.0, 1500, 0.3),
+    (333, 1.0, 0, 1e-3),
+];
 
 fn create_config(hidden_size: usize, heads: [usize; 3], intermediate_size: usize) -> DecoderConfig {
     let [head_count, kv_head_count, head_dim] = heads;
@@ -69,17 +80,7 @@ pub(super) fn add_cases(table: &mut CaseTable) {
     for (name, config, lengths) in models {
         table.add(Check, format!("decode/{name}"), move |harness| run_model(harness, &config, &lengths));
     }
-    let samplers = [
-        (333, 1.0, 0, 1.0),
-        (6400, 0.7, 0, 1.0),
-        (333, 1.0, 1, 1.0),
-        (6400, 1.5, 20, 1.0),
-        (333, 1.0, 5000, 0.9),
-        (6400, 1.0, 0, 0.5),
-        (6400, 3.0, 1500, 0.3),
-        (333, 1.0, 0, 1e-3),
-    ];
-    for (vocab_size, temperature, top_k, top_p) in samplers {
+    for (vocab_size, temperature, top_k, top_p) in SAMPLERS {
         let name = format!("sampling/vocab{vocab_size}-temperature{temperature}-k{top_k}-p{top_p}");
         let sampling = Sampling { temperature, top_k, top_p };
         table.add(Check, name, move |harness| run_sampler(harness, vocab_size, sampling));

@@ -9,6 +9,7 @@ mod compare;
 mod cross_entropy;
 mod decision;
 mod decode;
+mod decode_steps;
 mod divergence;
 mod dropout;
 mod elementwise;
@@ -18,6 +19,7 @@ mod matmul;
 mod moe;
 mod norm;
 mod optimizer;
+mod pointwise;
 mod rope;
 mod rows;
 #[cfg(test)]
@@ -71,6 +73,7 @@ pub fn create_cases(purpose: Purpose, filter: &str) -> Vec<Case> {
     norm::add_cases(&mut table);
     rope::add_cases(&mut table);
     activation::add_cases(&mut table);
+    pointwise::add_cases(&mut table);
     attention::add_cases(&mut table);
     moe::add_cases(&mut table);
     divergence::add_cases(&mut table);
@@ -79,6 +82,7 @@ pub fn create_cases(purpose: Purpose, filter: &str) -> Vec<Case> {
     decision::add_cases(&mut table);
     elementwise::add_cases(&mut table);
     optimizer::add_cases(&mut table);
+    decode_steps::add_cases(&mut table);
     decode::add_cases(&mut table);
     table.0.retain(|case| case.purpose == purpose && case.name.contains(filter));
     table.0

@@ -15,6 +15,7 @@ pub(super) fn add_cases(table: &mut CaseTable) {
         (Check, (8, 4, 96), vec![5, 64], 1.0),
         (Check, (7, 1, 128), vec![3, 18], 1e6),
         (Check, (16, 8, 128), vec![1], 1e-3),
+        (Check, (4, 1, 256), vec![9, 1, 30], 1.0),
         (Benchmark, (8, 4, 96), vec![461; 64], 1.0),
         (Benchmark, (16, 8, 128), vec![512; 32], 1.0),
     ];
@@ -36,8 +37,10 @@ fn run_rope(harness: &Harness, heads: HeadLayout, lengths: &[usize], has_norm: b
     let (device, head_dim) = (harness.device, heads.head_dim);
     let sequences = &Sequences::upload(device, lengths.iter().copied())?;
     let token_count = sequences.token_count();
-    let rope = RopeConfig { amplitude: 1.25, ..RopeConfig::create_unscaled(1e4, head_dim) };
-    let table = &harness.upload(F32, &rope.create_table(sequences.get_max_length()), head_dim)?;
+    // Qwen3.5's heads rotate a quarter of their channels.
+    let rotary_dim = if head_dim == 256 { 64 } else { head_dim };
+    let rope = RopeConfig { amplitude: 1.25, ..RopeConfig::create_unscaled(1e4, rotary_dim) };
+    let table = &harness.upload(F32, &rope.create_table(sequences.get_max_length()), rotary_dim)?;
     let norm_weights = has_norm.then(|| harness.create_operand(2, head_dim)).transpose()?;
     let inputs = RopeInputs { heads, sequences, table, norm_weights: norm_weights.as_ref(), epsilon: 1e-6 };
     let raw_qk = has_norm.then(|| device.allocate_activation(token_count, heads.qk_size())).transpose()?;

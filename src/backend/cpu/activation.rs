@@ -1,65 +1,16 @@
 //! The activations of MLPs.
 
-use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
-
 use anyhow::Result;
 
 use super::dropout::DropoutMasks;
+use super::functions::{Function, Gelu, Identity, Relu, Silu};
 use super::memory::Access;
 use super::parallel::run_rows;
-use super::vector::{compute_exp, vectorize};
+use super::vector::vectorize;
 use crate::backend::operations::{
     Activation, ActivationGradient, ActivationInputs, ActivationKind, GateKind, GatedActivation,
     GatedActivationGradient,
 };
-
-/// A type, so that each loop is compiled with its function inlined.
-trait Function {
-    /// Returns the value and the derivative at `x`.
-    fn evaluate(x: f32) -> (f32, f32);
-}
-
-struct Silu;
-struct Gelu;
-struct Relu;
-struct Identity;
-
-impl Function for Identity {
-    #[inline(always)]
-    fn evaluate(value: f32) -> (f32, f32) {
-        (value, 1.0)
-    }
-}
-
-impl Function for Silu {
-    #[inline(always)]
-    fn evaluate(x: f32) -> (f32, f32) {
-        let sigmoid = (1.0 + compute_exp(-x)).recip();
-        (x * sigmoid, sigmoid + x * sigmoid * (1.0 - sigmoid))
-    }
-}
-
-impl Function for Gelu {
-    /// erf is formula 7.1.26 of Abramowitz and Stegun, within 1.5e-7.
-    #[inline(always)]
-    fn evaluate(x: f32) -> (f32, f32) {
-        let (gaussian, t) = (compute_exp(-0.5 * x * x), (1.0 + 0.327_591_1 * FRAC_1_SQRT_2 * x.abs()).recip());
-        let mut polynomial = 1.061_405_4;
-        for coefficient in [-1.453_152_1, 1.421_413_8, -0.284_496_72, 0.254_829_6] {
-            polynomial = polynomial * t + coefficient;
-        }
-        let tail = 0.5 * polynomial * t * gaussian;
-        let cumulative = if x < 0.0 { tail } else { 1.0 - tail };
-        (x * cumulative, cumulative + x * gaussian * (0.5 * FRAC_1_SQRT_2 * FRAC_2_SQRT_PI))
-    }
-}
-
-impl Function for Relu {
-    #[inline(always)]
-    fn evaluate(x: f32) -> (f32, f32) {
-        if x <= 0.0 { (0.0, 0.0) } else { (x, 1.0) }
-    }
-}
 
 /// `output` has rows of `size` elements, and `gate_up` of twice as many.
 pub fn activate_rows(output: &mut [f32], gate_up: &[f32], size: usize, kind: GateKind) {

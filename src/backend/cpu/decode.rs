@@ -3,17 +3,17 @@
 use anyhow::Result;
 
 use super::activation::activate_rows;
-use super::kv_cache::HeadCache;
+use super::kv_cache::{HeadCache, append_and_attend};
 use super::matmul::multiply_streamed;
 use super::matrix::{Matrix, MatrixMut, Operand};
 use super::memory::{Access, allocate_floats};
 use super::moe::{Assignment, assign_slots, route_row};
 use super::norm::normalize_row;
-use super::parallel::{run_rows, run_tasks};
+use super::parallel::run_rows;
 use super::rope::Rotation;
-use super::sampling::sample_token;
+use super::sampling::advance_row;
 use super::vector::{add_scaled, round_values};
-use crate::backend::decode::{DecodeRow, DecodeTokens, LayerCache, LayerWeights, Linear, TOKEN_IS_STOP};
+use crate::backend::decode::{DecodeRow, DecodeTokens, LayerCache, LayerWeights, Linear};
 use crate::backend::operations::GateKind;
 use crate::backend::{DType, Tensor};
 
@@ -62,13 +62,7 @@ pub fn decode_tokens(access: &Access, arguments: &DecodeTokens) -> Result<()> {
                 rows.iter_mut().zip(completions.chunks_mut(completion_size)).filter(|(row, _)| !row.is_finished());
             let tasks = active_rows.zip(logits.chunks_mut(vocab_size)).collect::<Vec<_>>();
             run_rows(tasks.into_iter(), 4 * vocab_size, |((row, completion), logits)| {
-                row.token = sample_token(logits, token_flags, sampling, row);
-                completion[row.generated_count as usize] = row.token;
-                row.position += 1;
-                row.generated_count += 1;
-                if token_flags[row.token as usize] & TOKEN_IS_STOP != 0 {
-                    row.max_generated_count = row.generated_count;
-                }
+                advance_row(row, completion, logits, token_flags, sampling);
             });
         }
     });
@@ -158,7 +152,7 @@ impl<'a> Layer<'a> {
         Ok(Self {
             attention_norm: Norm::read(access, &layer.attention_norm, epsilon)?,
             qkv: Projection::read(access, &layer.qkv)?,
-            rotation: Rotation { heads, table: access.read(arguments.rope_table), norm_weights, epsilon },
+            rotation: Rotation { heads, table: access.read_matrix(arguments.rope_table)?, norm_weights, epsilon },
             caches: HeadCache::split_layer(access, cache),
             output: Projection::read(access, &layer.output)?,
             mlp_norm: Norm::read(access, &layer.mlp_norm, epsilon)?,
@@ -182,23 +176,9 @@ impl<'a> Layer<'a> {
         }
         round_values(&mut qkv, self.dtype);
 
-        let mut tasks = Vec::new();
-        let active_caches = self.caches.chunks_mut(heads.kv_head_count).zip(rows).filter(|(_, row)| !row.is_finished());
-        for ((caches, row), qkv_row) in active_caches.zip(qkv.chunks(heads.qkv_size())) {
-            tasks.extend(
-                caches.iter_mut().enumerate().map(|(kv_head, cache)| (cache, kv_head, qkv_row, row.position as usize)),
-            );
-        }
-        let group_size = heads.group_size() * heads.head_dim;
-        let mut attended = vec![0.0; tasks.len() * group_size];
-        run_tasks(attended.chunks_mut(group_size).zip(tasks), |(output, (cache, kv_head, qkv_row, position))| {
-            cache.store_token(position, qkv_row, heads, kv_head);
-            cache.attend(
-                output,
-                Matrix::new(&qkv_row[kv_head * group_size..][..group_size], heads.head_dim),
-                position + 1,
-            );
-        });
+        let mut attended = vec![0.0; active_indices.len() * heads.query_size()];
+        let caches = self.caches.chunks_mut(heads.kv_head_count).zip(rows).filter(|(_, row)| !row.is_finished());
+        append_and_attend(&mut attended, &qkv, caches.map(|(caches, row)| (caches, row.position)), heads);
         round_values(&mut attended, self.dtype);
         add_scaled(residual, &self.output.apply(&attended), 1.0);
     }

@@ -10,7 +10,7 @@ use super::memory::Access;
 use super::parallel::run_tasks;
 use super::vector::{Element, add_scaled_inline, convert, get_arch, scale_values, vectorize};
 use crate::backend::DType;
-use crate::backend::decode::{LayerCache, PromptSpan, StoreKv};
+use crate::backend::decode::{AttendToCache, LayerCache, PromptSpan, StoreKv};
 use crate::backend::operations::HeadLayout;
 
 /// The keys and values of one head of one sequence, a row per position.
@@ -33,7 +33,7 @@ impl<'a> HeadCache<'a> {
     }
 
     /// Stores the key and value of `kv_head` from one row of a `qkv` tensor.
-    pub fn store_token(&mut self, position: usize, qkv_row: &[f32], heads: HeadLayout, kv_head: usize) {
+    fn store_token(&mut self, position: usize, qkv_row: &[f32], heads: HeadLayout, kv_head: usize) {
         let range = position * heads.head_dim..(position + 1) * heads.head_dim;
         for (index, offset) in [heads.query_size(), heads.qk_size()].into_iter().enumerate() {
             let head = &qkv_row[offset + kv_head * heads.head_dim..][..heads.head_dim];
@@ -45,7 +45,7 @@ impl<'a> HeadCache<'a> {
     }
 
     /// Overwrites `output` with the attention of each query over the first `length` positions.
-    pub fn attend(&self, output: &mut [f32], queries: Matrix, length: usize) {
+    fn attend(&self, output: &mut [f32], queries: Matrix, length: usize) {
         let (query_count, head_dim) = queries.shape();
         let (keys, dtype) = match self {
             Self::F32([keys, _]) => (Operand::F32(Matrix::new(keys, head_dim)), DType::F32),
@@ -84,6 +84,33 @@ fn sum_weighted_rows<T: Element>(output: &mut [f32], rows: &[T], weights: &[f32]
             add_scaled_inline(remainder, &row[row_size - remainder.len()..], weight);
         }
     }
+}
+
+/// For each row of `qkv`, `caches` gives the caches of its sequence and its position.
+pub fn append_and_attend<'a, 'b: 'a>(
+    output: &mut [f32],
+    qkv: &[f32],
+    caches: impl Iterator<Item = (&'a mut [HeadCache<'b>], u32)>,
+    heads: HeadLayout,
+) {
+    let mut tasks = Vec::new();
+    for ((caches, position), qkv_row) in caches.zip(qkv.chunks(heads.qkv_size())) {
+        tasks
+            .extend(caches.iter_mut().enumerate().map(|(kv_head, cache)| (cache, kv_head, qkv_row, position as usize)));
+    }
+    let group_size = heads.group_size() * heads.head_dim;
+    run_tasks(output.chunks_mut(group_size).zip(tasks), |(output, (cache, kv_head, qkv_row, position))| {
+        cache.store_token(position, qkv_row, heads, kv_head);
+        cache.attend(output, Matrix::new(&qkv_row[kv_head * group_size..][..group_size], heads.head_dim), position + 1);
+    });
+}
+
+pub fn attend_to_cache(access: &Access, arguments: &AttendToCache) -> Result<()> {
+    let &AttendToCache { output, qkv, cache, positions, heads } = arguments;
+    let mut caches = HeadCache::split_layer(access, cache);
+    let caches = caches.chunks_mut(heads.kv_head_count).zip(access.read(positions).iter().copied());
+    append_and_attend(access.write_floats(output)?, access.read_floats(qkv)?, caches, heads);
+    Ok(())
 }
 
 pub fn store_kv(access: &Access, arguments: &StoreKv) -> Result<()> {

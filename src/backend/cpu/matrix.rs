@@ -133,6 +133,21 @@ impl<'a, T> MatrixMut<'a, T> {
         Self { pointer: values.as_mut_ptr(), row_count, column_count, row_stride, lifetime: PhantomData }
     }
 
+    /// # Safety
+    /// Each row must be valid as a `&'a mut [T]`.
+    pub unsafe fn from_raw_parts(
+        pointer: *mut T,
+        (row_count, column_count): (usize, usize),
+        row_stride: usize,
+    ) -> Self {
+        Self { pointer, row_count, column_count, row_stride, lifetime: PhantomData }
+    }
+
+    pub fn into_rows(self) -> impl ExactSizeIterator<Item = &'a mut [T]> {
+        // SAFETY: each view is one row, and owns it for `'a`.
+        self.split_rows(1).map(|(_, row)| unsafe { std::slice::from_raw_parts_mut(row.pointer, row.column_count) })
+    }
+
     pub fn shape(&self) -> (usize, usize) {
         (self.row_count, self.column_count)
     }

@@ -12,6 +12,8 @@ mod divergence;
 mod dot_kernel;
 mod dropout;
 mod elementwise;
+mod functions;
+mod head_norm;
 mod kv_cache;
 mod matmul;
 mod matrix;
@@ -22,6 +24,7 @@ mod optimizer;
 mod packing;
 mod pair_kernel;
 mod parallel;
+mod pointwise;
 mod rope;
 mod rows;
 mod sampling;
@@ -37,7 +40,7 @@ use anyhow::Result;
 
 use self::memory::HostMemory;
 pub use self::system::{read_available_byte_count, read_peak_resident_byte_count};
-use super::decode::{DecodeTokens, StoreKv};
+use super::decode::{AttendToCache, DecodeTokens, SampleTokens, StoreKv};
 use super::operations::*;
 use super::{Backend, DeviceInfo, Download, HostBuffer, Operations, Tensor};
 
@@ -157,6 +160,10 @@ delegate_operations! {
     activation::backpropagate_gate: GatedActivationGradient,
     activation::apply_activation: Activation,
     activation::backpropagate_activation: ActivationGradient,
+    pointwise::apply_pointwise: Pointwise,
+    pointwise::backpropagate_pointwise: PointwiseGradient,
+    head_norm::apply_head_norm: HeadNorm,
+    head_norm::backpropagate_head_norm: HeadNormGradient,
     moe::route_tokens: RouteTokens,
     moe::dispatch_tokens: DispatchTokens,
     moe::combine_experts: CombineExperts,
@@ -174,5 +181,7 @@ delegate_operations! {
     optimizer::compute_squared_norm: SquaredNorm,
     optimizer::update_parameters: UpdateParameters,
     kv_cache::store_kv: StoreKv,
+    kv_cache::attend_to_cache: AttendToCache,
+    sampling::sample_tokens: SampleTokens,
     decode::decode_tokens: DecodeTokens,
 }

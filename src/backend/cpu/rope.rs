@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 
+use super::matrix::Matrix;
 use super::memory::{Access, allocate_floats};
 use super::norm::{GRADIENT_BLOCK_ROW_COUNT, backpropagate_row, normalize_row};
 use super::parallel::{run_rows, run_tasks};
@@ -12,7 +13,7 @@ use crate::backend::operations::{HeadLayout, Rope, RopeGradient, RopeInputs};
 /// `RopeInputs` as slices.
 pub struct Rotation<'a> {
     pub heads: HeadLayout,
-    pub table: &'a [f32],
+    pub table: Matrix<'a>,
     pub norm_weights: Option<&'a [f32]>,
     pub epsilon: f32,
 }
@@ -20,7 +21,12 @@ pub struct Rotation<'a> {
 impl<'a> Rotation<'a> {
     fn read(access: &'a Access, inputs: &RopeInputs) -> Result<Self> {
         let norm_weights = inputs.norm_weights.map(|weights| access.read_floats(weights)).transpose()?;
-        Ok(Self { heads: inputs.heads, table: access.read(inputs.table), norm_weights, epsilon: inputs.epsilon })
+        Ok(Self {
+            heads: inputs.heads,
+            table: access.read_matrix(inputs.table)?,
+            norm_weights,
+            epsilon: inputs.epsilon,
+        })
     }
 
     /// Normalizes and rotates the queries and keys of one row of `qkv`.
@@ -40,7 +46,7 @@ impl<'a> Rotation<'a> {
 
     /// A `direction` of -1 applies the transpose.
     fn rotate_head(&self, head: &mut [f32], position: u32, direction: f32) {
-        let (angles, _) = self.table[position as usize * head.len()..][..head.len()].as_chunks();
+        let (angles, _) = self.table.row(position as usize).as_chunks();
         let (first_half, second_half) = head.split_at_mut(angles.len());
         vectorize!({
             for ((first, second), [cos, sin]) in first_half.iter_mut().zip(second_half).zip(angles) {

@@ -1,13 +1,45 @@
 //! Gumbel-max sampling with top-k and top-p, as `Sampling` defines it.
 
+use anyhow::Result;
+
+use super::memory::Access;
+use super::parallel::run_rows;
 use super::vector::{compute_ln, exponentiate, find_argmax, vectorize};
-use crate::backend::decode::{DecodeRow, Sampling, TOKEN_IS_ALLOWED};
+use crate::backend::decode::{DecodeRow, SampleTokens, Sampling, TOKEN_IS_ALLOWED, TOKEN_IS_STOP};
 
 /// Tokens whose random words are generated at once.
 const BLOCK_SIZE: usize = 256;
 
+pub fn sample_tokens(access: &Access, arguments: &SampleTokens) -> Result<()> {
+    let &SampleTokens { completions, token_ids, positions, sampling, .. } = arguments;
+    let (rows, token_flags) = (access.write::<DecodeRow>(arguments.rows), access.read(arguments.token_flags));
+    let tasks = rows.iter_mut().zip(access.write(completions).chunks_mut(completions.column_count()));
+    let tasks = tasks.zip(access.read::<f32>(arguments.logits).chunks(token_flags.len()));
+    run_rows(tasks, 4 * token_flags.len(), |((row, completion), logits)| {
+        if !row.is_finished() {
+            advance_row(row, completion, &mut logits.to_vec(), token_flags, sampling);
+        }
+    });
+    for (row, (token_id, position)) in rows.iter().zip(access.write(token_ids).iter_mut().zip(access.write(positions)))
+    {
+        (*token_id, *position) = (row.token, if row.is_finished() { 0 } else { row.position });
+    }
+    Ok(())
+}
+
+/// Appends a sample to an unfinished row. Overwrites `logits`.
+pub fn advance_row(row: &mut DecodeRow, completion: &mut [u32], logits: &mut [f32], flags: &[u32], sampling: Sampling) {
+    row.token = sample_token(logits, flags, sampling, row);
+    completion[row.generated_count as usize] = row.token;
+    row.position += 1;
+    row.generated_count += 1;
+    if flags[row.token as usize] & TOKEN_IS_STOP != 0 {
+        row.max_generated_count = row.generated_count;
+    }
+}
+
 /// Returns the next token of `row`. Overwrites `logits`.
-pub fn sample_token(logits: &mut [f32], token_flags: &[u32], sampling: Sampling, row: &DecodeRow) -> u32 {
+pub(super) fn sample_token(logits: &mut [f32], token_flags: &[u32], sampling: Sampling, row: &DecodeRow) -> u32 {
     vectorize!({
         for (logit, flags) in logits.iter_mut().zip(token_flags) {
             *logit = if flags & TOKEN_IS_ALLOWED != 0 { *logit / sampling.temperature } else { f32::NEG_INFINITY };

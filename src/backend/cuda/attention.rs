@@ -9,6 +9,7 @@ use super::{CudaBackend, get_suffix};
 use crate::backend::operations::{Attention, AttentionGradient, AttentionMask, Sequences};
 use crate::backend::{DType, Tensor};
 
+pub const HEAD_DIMS: [usize; 5] = [32, 64, 96, 128, 256];
 /// The reach of an unmasked side. Adding it to a position does not overflow.
 const MAX_REACH: usize = 1 << 30;
 
@@ -58,6 +59,8 @@ struct Tiles {
     thread_count: usize,
     resident_row_count: usize,
     shared_byte_count: usize,
+    /// Blocks for each tile.
+    part_count: usize,
 }
 
 impl Tiles {
@@ -65,21 +68,23 @@ impl Tiles {
         let (dtype, head_dim, has_dropout) =
             (attention.qkv.dtype(), attention.heads.head_dim, attention.dropout.is_some());
         let (is_float, is_backward) = (dtype == DType::F32, kernel != Kernel::Forward);
-        let warp_count = if is_float && head_dim > 64 { 2 } else { 4 };
+        let is_long = head_dim > 128;
+        let warp_count = (if is_float && head_dim > 64 { 2 } else { 4 }) >> usize::from(is_long && is_backward);
+        let stage_count = if is_float && is_long { 1 } else { 2 };
         let resident_row_count = warp_count * if is_wide { 32 } else { 16 };
         let is_short_of_registers =
             if is_backward { is_wide || has_dropout || head_dim > 64 } else { is_wide && head_dim > 96 };
         let step_row_count = match is_float {
             true if head_dim > 96 => 8,
             true => 16,
-            false if is_short_of_registers => 32,
-            false => 64,
+            false => 64 >> (usize::from(is_short_of_registers) + usize::from(is_long)),
         };
-        // One resident tile or two, and two stages of two streamed tiles and of two floats for each streamed row.
-        let row_count = (1 + usize::from(is_backward)) * resident_row_count + 4 * step_row_count;
-        let float_count = if kernel == Kernel::KeyValueGradient { 4 * step_row_count } else { 0 };
+        // One resident tile or two, and stages of two streamed tiles and of two floats for each streamed row.
+        let row_count = (1 + usize::from(is_backward)) * resident_row_count + 2 * stage_count * step_row_count;
+        let float_count = if kernel == Kernel::KeyValueGradient { 2 * stage_count * step_row_count } else { 0 };
         let shared_byte_count = row_count * (head_dim * dtype.get_size() + PACKET_BYTE_COUNT) + 4 * float_count;
-        Self { is_wide, thread_count: warp_count * WARP_SIZE, resident_row_count, shared_byte_count }
+        let part_count = if is_long && kernel == Kernel::KeyValueGradient { 2 } else { 1 };
+        Self { is_wide, thread_count: warp_count * WARP_SIZE, resident_row_count, shared_byte_count, part_count }
     }
 
     fn select(backend: &CudaBackend, kernel: Kernel, attention: &Attention) -> Self {
@@ -164,7 +169,7 @@ pub fn backpropagate(backend: &CudaBackend, arguments: &AttentionGradient) -> Re
 fn launch_kernel(backend: &CudaBackend, kernel: Kernel, attention: &Attention, params: AttentionParams) -> Result<()> {
     let &Attention { qkv, heads, dropout, .. } = attention;
     let head_dim = heads.head_dim;
-    ensure!([32, 64, 96, 128].contains(&head_dim), "no attention kernel has head_dim {head_dim}");
+    ensure!(HEAD_DIMS.contains(&head_dim), "no attention kernel has head_dim {head_dim}");
     ensure!(dropout.is_none() || head_dim < 128, "no attention kernel with dropout has head_dim {head_dim}");
     let (module, name) = match kernel {
         Kernel::Forward => ("attention", "apply_attention"),
@@ -188,6 +193,6 @@ fn launch_kernel(backend: &CudaBackend, kernel: Kernel, attention: &Attention, p
         None => "",
     };
     let name = format!("{name}_{variant}{head_dim}_{}", get_suffix(qkv));
-    let grid = Grid::new([pair_count * tile_count, 1, 1], tiles.thread_count);
+    let grid = Grid::new([pair_count * tile_count, tiles.part_count, 1], tiles.thread_count);
     backend.launcher.launch(module, &name, grid.with_shared_bytes(tiles.shared_byte_count), &params)
 }

@@ -1,9 +1,10 @@
 //! The launches that decode one token: five a dense layer, then the head and the step to the next token.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use super::decode_projection::*;
 use super::launch::{Grid, Launch, define_params};
+use super::sampling::FilterSamplesParams;
 use super::{CudaBackend, get_optional_address, get_suffix};
 use crate::backend::Tensor;
 use crate::backend::decode::{DecodeTokens, LayerCache, LayerWeights, Linear, Router, StoreKv};
@@ -11,7 +12,6 @@ use crate::backend::decode::{DecodeTokens, LayerCache, LayerWeights, Linear, Rou
 const MAX_SPLIT_COUNT: usize = 4;
 /// Query heads that one attention block serves.
 const BLOCK_HEAD_COUNT: usize = 8;
-const FILTER_THREAD_COUNT: usize = 1024;
 
 define_params! {
     struct PrefetchRange: 24 {
@@ -61,19 +61,6 @@ define_params! {
         top_k: u32,
         is_normalized: u32,
         padding: u32,
-    }
-}
-
-define_params! {
-    struct FilterSamplesParams: 48 {
-        samples: u64,
-        logits: u64,
-        rows: u64,
-        token_flags: u64,
-        vocab_size: u32,
-        top_k: u32,
-        top_p: f32,
-        temperature: f32,
     }
 }
 
@@ -172,6 +159,11 @@ impl CudaBackend {
 
     pub(super) fn launch_decode(&self, arguments: &DecodeTokens) -> Result<()> {
         let weights = arguments.weights;
+        let head_dim = weights.heads.head_dim;
+        ensure!(
+            head_dim <= 128,
+            "head_dim is {head_dim}, and this family decodes on a GPU up to 128: use --device cpu"
+        );
         let mut streamed_weights = Vec::new();
         if weights.layers.iter().all(|layer| layer.router.is_none()) {
             for LayerWeights { qkv, output, gate_up, down, .. } in &weights.layers {
@@ -328,18 +320,19 @@ impl TokenPlanner<'_> {
 
     fn add_sampling(&mut self) -> Result<()> {
         let &DecodeTokens { rows, logits, weights, token_flags, sampling, .. } = self.arguments;
-        let (rows, logits, token_flags) = (rows.address(), get_optional_address(logits), token_flags.address());
-        let (samples, temperature) = (self.buffers.samples, sampling.temperature);
-        let is_greedy = u32::from(sampling.top_k == 1);
-        let params =
-            ProjectionParams { rows, token_flags, samples, temperature, is_greedy, ..self.create_params(logits) };
+        let samples = self.buffers.samples;
+        let params = ProjectionParams {
+            rows: rows.address(),
+            token_flags: token_flags.address(),
+            samples,
+            temperature: sampling.temperature,
+            is_greedy: u32::from(sampling.top_k == 1),
+            ..self.create_params(get_optional_address(logits))
+        };
         self.add_projection(params, Epilogue::Sample, &Linear::new(weights.head.clone(), None), None)?;
-        if sampling.needs_logits() {
-            let (vocab_size, top_k, top_p) = (weights.head.row_count() as u32, sampling.top_k, sampling.top_p);
-            let params =
-                FilterSamplesParams { samples, logits, rows, token_flags, vocab_size, top_k, top_p, temperature };
-            let grid = Grid::new([self.get_row_count(), 1, 1], FILTER_THREAD_COUNT);
-            self.launches.push(self.backend.launcher.prepare("decode_sampling", "filter_samples", grid, &params)?);
+        if let Some(logits) = logits.filter(|_| sampling.needs_logits()) {
+            let params = FilterSamplesParams::new(samples, logits, rows, token_flags, sampling);
+            self.launches.push(self.backend.prepare_filter(&params, self.get_row_count())?);
         }
         self.launches.push(self.prepare_advance(true)?);
         Ok(())

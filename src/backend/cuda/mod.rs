@@ -3,6 +3,7 @@
 mod activation;
 mod attention;
 mod blas;
+mod cached_attention;
 mod context;
 mod cross_entropy;
 mod decision;
@@ -11,6 +12,7 @@ mod decode_projection;
 mod dropout;
 mod elementwise;
 mod grouped_gemm;
+mod head_norm;
 mod host_buffer;
 mod jsd;
 mod launch;
@@ -19,8 +21,11 @@ mod moe;
 mod norm;
 mod operations;
 mod optimizer;
+mod pointwise;
 mod rope;
 mod rows;
+mod sampling;
+mod strided;
 mod transfer;
 mod tuning;
 
@@ -129,8 +134,9 @@ impl Backend for CudaBackend {
     fn check_model_sizes(&self, sizes: &ModelSizes) -> Result<()> {
         let &ModelSizes { hidden_size, head_dim, .. } = sizes;
         ensure!(
-            [32, 64, 96, 128].contains(&head_dim),
-            "head_dim is {head_dim}, and the CUDA kernels support 32, 64, 96 and 128: use --device cpu"
+            attention::HEAD_DIMS.contains(&head_dim),
+            "head_dim is {head_dim}, and the CUDA kernels support {:?}: use --device cpu",
+            attention::HEAD_DIMS
         );
         for (key, length) in sizes.mlp_sizes.iter().chain(&[("hidden_size", hidden_size)]) {
             ensure!(length % 8 == 0, "{key} is {length}, and the CUDA kernels need a multiple of 8: use --device cpu");

@@ -4,11 +4,11 @@ use anyhow::Result;
 use cudarc::driver::result;
 
 use super::{
-    CudaBackend, activation, attention, cross_entropy, decision, elementwise, grouped_gemm, jsd, moe, norm, optimizer,
-    rope, rows,
+    CudaBackend, activation, attention, cached_attention, cross_entropy, decision, elementwise, grouped_gemm,
+    head_norm, jsd, moe, norm, optimizer, pointwise, rope, rows,
 };
 use crate::backend::Operations;
-use crate::backend::decode::{DecodeTokens, StoreKv};
+use crate::backend::decode::{AttendToCache, DecodeTokens, SampleTokens, StoreKv};
 use crate::backend::operations::*;
 
 impl Operations for CudaBackend {
@@ -77,6 +77,22 @@ impl Operations for CudaBackend {
         activation::backpropagate(self, arguments)
     }
 
+    fn apply_pointwise(&self, arguments: &Pointwise) -> Result<()> {
+        pointwise::apply(self, arguments)
+    }
+
+    fn backpropagate_pointwise(&self, arguments: &PointwiseGradient) -> Result<()> {
+        pointwise::backpropagate(self, arguments)
+    }
+
+    fn apply_head_norm(&self, arguments: &HeadNorm) -> Result<()> {
+        head_norm::apply(self, arguments)
+    }
+
+    fn backpropagate_head_norm(&self, arguments: &HeadNormGradient) -> Result<()> {
+        head_norm::backpropagate(self, arguments)
+    }
+
     fn compute_decision_loss(&self, arguments: &DecisionLoss) -> Result<()> {
         decision::compute_loss(self, arguments)
     }
@@ -143,6 +159,14 @@ impl Operations for CudaBackend {
 
     fn store_kv(&self, arguments: &StoreKv) -> Result<()> {
         self.launch_store_kv(arguments)
+    }
+
+    fn attend_to_cache(&self, arguments: &AttendToCache) -> Result<()> {
+        cached_attention::attend(self, arguments)
+    }
+
+    fn sample_tokens(&self, arguments: &SampleTokens) -> Result<()> {
+        self.launch_sampling(arguments)
     }
 
     fn decode_tokens(&self, arguments: &DecodeTokens) -> Result<()> {

@@ -31,7 +31,7 @@ define_params! {
         head_dim: i32,
         lane_count: i32,
         epsilon: f32,
-        padding: i32,
+        frequency_count: i32,
     }
 }
 
@@ -42,6 +42,11 @@ impl RopeParams {
             heads.head_dim.is_multiple_of(16) && heads.head_dim <= 256,
             "head_dim is {}, and the RoPE kernels need a multiple of 16 up to 256",
             heads.head_dim
+        );
+        ensure!(
+            table.column_count().is_multiple_of(16),
+            "{} channels of a head are rotary, and the RoPE kernels need a multiple of 16: use --device cpu",
+            table.column_count()
         );
         let half_packet_count = heads.head_dim / 2 * qkv.dtype().get_size() / PACKET_BYTE_COUNT;
         Ok(Self {
@@ -57,6 +62,7 @@ impl RopeParams {
             head_dim: heads.head_dim.try_into()?,
             lane_count: half_packet_count.next_power_of_two().try_into()?,
             epsilon,
+            frequency_count: (table.column_count() / 2).try_into()?,
             ..Default::default()
         })
     }

@@ -9,7 +9,7 @@ use crate::backend::Tensor;
 pub struct RopeInputs<'a> {
     pub heads: HeadLayout,
     pub sequences: &'a Sequences,
-    /// Float32, a row per position: (cos, sin) for each of the `head_dim / 2` frequencies.
+    /// Float32, a row per position: (cos, sin) for each of at most `head_dim / 2` frequencies.
     pub table: &'a Tensor,
     /// An operand of [2, head_dim]: the RMSNorm weights of queries and of keys, if the model has them.
     pub norm_weights: Option<&'a Tensor>,
@@ -20,13 +20,15 @@ impl RopeInputs<'_> {
     fn check(&self, qkv: &Tensor, raw_qk: Option<&Tensor>) {
         let (dtype, token_count) = (qkv.dtype(), self.sequences.token_count());
         qkv.check(dtype, token_count, self.heads.qkv_size());
-        self.table.check(F32, self.table.row_count().max(self.sequences.get_max_length()), self.heads.head_dim);
+        let rotary_dim = self.table.column_count().min(self.heads.head_dim);
+        self.table.check(F32, self.table.row_count().max(self.sequences.get_max_length()), rotary_dim);
         self.norm_weights.inspect(|weights| weights.check(dtype, 2, self.heads.head_dim));
         raw_qk.inspect(|raw_qk| raw_qk.check(dtype, token_count, self.heads.qk_size()));
     }
 }
 
-/// Normalizes each query and key head of `qkv` in place, then rotates element i with element i + head_dim / 2.
+/// Normalizes each query and key head of `qkv` in place, then rotates element i with element i + n for each of
+/// the n frequencies.
 pub struct Rope<'a> {
     pub qkv: &'a Tensor,
     /// Receives the queries and keys as they were, which the backward pass of the norm needs.

@@ -14,14 +14,15 @@ fn compute_rotation(position: usize, pair: usize) -> [f64; 2] {
     [1.25 * angle.cos(), 1.25 * angle.sin()]
 }
 
-fn rotate_rows(qkv: &[f64], norm_weights: Option<&[f64]>, epsilon: f32) -> Vec<f64> {
+fn rotate_rows(qkv: &[f64], pair_count: usize, norm_weights: Option<&[f64]>, epsilon: f32) -> Vec<f64> {
     let (mut output, head_dim) = (qkv.to_vec(), HEADS.head_dim);
     for (row, position) in output.chunks_mut(HEADS.qkv_size()).zip(get_positions()) {
         for (index, head) in row[..HEADS.qk_size()].chunks_mut(head_dim).enumerate() {
             let weight = norm_weights.map(|weights| &weights[usize::from(index >= HEADS.head_count) * head_dim..]);
             let input = weight.map_or(head.to_vec(), |weight| compute_rms_norm(head, weight, epsilon));
-            for first in 0..head_dim / 2 {
-                let ([cos, sin], second) = (compute_rotation(position, first), first + head_dim / 2);
+            head.copy_from_slice(&input);
+            for first in 0..pair_count {
+                let ([cos, sin], second) = (compute_rotation(position, first), first + pair_count);
                 head[first] = input[first] * cos - input[second] * sin;
                 head[second] = input[second] * cos + input[first] * sin;
             }
@@ -32,20 +33,20 @@ fn rotate_rows(qkv: &[f64], norm_weights: Option<&[f64]>, epsilon: f32) -> Vec<f
 
 #[test]
 fn rope_matches_its_formula_and_finite_differences() -> Result<()> {
-    let (pair_count, epsilon) = (HEADS.head_dim / 2, 0.1);
-    let rotations =
-        (0..LENGTHS[0] * pair_count).flat_map(|index| compute_rotation(index / pair_count, index % pair_count));
-    let table_values: Vec<f32> = rotations.map(|value| value as f32).collect();
-    for (dtype, has_norm) in [(F32, false), (F32, true), (Bf16, true)] {
+    let (epsilon, half) = (0.1, HEADS.head_dim / 2);
+    for (dtype, has_norm, pair_count) in [(F32, false, half), (F32, true, half), (Bf16, true, half), (F32, true, 1)] {
+        let rotations =
+            (0..LENGTHS[0] * pair_count).flat_map(|index| compute_rotation(index / pair_count, index % pair_count));
+        let table_values: Vec<f32> = rotations.map(|value| value as f32).collect();
         let fixture = Fixture::new(dtype);
         let sequences = &Sequences::upload(&fixture.device, LENGTHS)?;
-        let table = &fixture.upload(F32, &table_values, HEADS.head_dim);
+        let table = &fixture.upload(F32, &table_values, 2 * pair_count);
         let (qkv, values) = &fixture.create_random(dtype, sequences.token_count(), HEADS.qkv_size());
         let (weights, weight_values) = &fixture.create_random(dtype, 2, HEADS.head_dim);
         let raw_qk = fixture.allocate(dtype, sequences.token_count(), HEADS.qk_size());
         let raw_qk = has_norm.then_some(&raw_qk);
         let inputs = RopeInputs { heads: HEADS, sequences, table, norm_weights: has_norm.then_some(weights), epsilon };
-        let rotate = |qkv: &[f64], weights: &[f64]| rotate_rows(qkv, has_norm.then_some(weights), epsilon);
+        let rotate = |qkv: &[f64], weights: &[f64]| rotate_rows(qkv, pair_count, has_norm.then_some(weights), epsilon);
         fixture.device.apply_rope(&Rope { qkv, raw_qk, inputs })?;
         fixture.assert_matches(qkv, &rotate(values, weight_values));
 

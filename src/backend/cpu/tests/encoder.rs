@@ -34,7 +34,7 @@ fn drop_values(values: &[f64], rows: &[DropoutRow]) -> Vec<f64> {
 }
 
 /// From the series of the normal distribution function.
-fn compute_gelu(x: f64) -> f64 {
+pub(super) fn compute_gelu(x: f64) -> f64 {
     let terms = (1..100).scan(x, |term, index| Some(std::mem::replace(term, *term * x * x / f64::from(2 * index + 1))));
     x * (0.5 + terms.sum::<f64>() * (-0.5 * x * x).exp() / TAU.sqrt())
 }

@@ -8,6 +8,7 @@ mod encoder;
 mod loss;
 mod memory;
 mod moe;
+mod pointwise;
 mod sampling;
 
 use std::cell::Cell;
