@@ -1,4 +1,4 @@
-//! Tokenized data in a mapped temporary file, so that memory does not grow with the corpus.
+//! Tokenized data in a mapped file, so that memory does not grow with the corpus.
 
 use std::fs::File;
 use std::io::{BufWriter, Write};
@@ -68,7 +68,7 @@ impl TokenWriter {
     }
 }
 
-pub struct TokenFile(Mmap);
+pub struct TokenFile(pub Mmap);
 
 impl Deref for TokenFile {
     type Target = [Token];

@@ -2,8 +2,8 @@
 
 pub mod generate;
 mod held_out;
+mod memory;
 pub mod opd;
-mod passes;
 pub mod rlcd;
 pub mod sampling;
 pub mod supervised;

@@ -3,6 +3,7 @@
 pub mod algorithm;
 mod artifact;
 mod batches;
+mod cache;
 mod checkpoint;
 mod logs;
 pub mod optimizer;
@@ -22,10 +23,11 @@ use anyhow::Result;
 use serde::Serialize;
 
 pub use self::batches::{BatchPlan, StepRecords};
+pub use self::cache::{Cache, CacheLocations};
 use self::optimizer::{Optimizer, OptimizerSettings};
 use self::push::PushSettings;
 pub use self::record::{InputFile, RunRecord};
-pub use self::report::write_report;
+pub use self::report::{REPORT_NAME, write_report};
 pub use self::run_directory::{BEST_NAME, FINAL_NAME, LAST_NAME, PreparedRun, RunDirectory, StartMode};
 use self::schedule::Schedule;
 pub use self::signals::Interrupted;
@@ -93,6 +95,8 @@ pub trait Job {
     fn prepare_steps(&mut self, _plan: &mut BatchPlan, _completed_step_count: usize) -> Result<()> {
         Ok(())
     }
+    /// Runs once, when the run directory may be written: after `prepare_steps`, and before the first step.
+    fn save_caches(&self) {}
     /// A step without a loss token changes neither the weights nor the optimizer's state.
     fn has_loss(&self, _records: &StepRecords) -> bool {
         true

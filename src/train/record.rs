@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 use crate::backend::Device;
 
@@ -110,6 +110,8 @@ pub struct RunRecord {
     pub training_row_count: usize,
     pub held_out_row_count: usize,
     pub inputs: Vec<InputFile>,
+    /// The names in the run directory that this run writes and others do not. In any other run they are the user's.
+    pub results: Option<Vec<String>>,
 }
 
 impl RunRecord {
@@ -129,7 +131,15 @@ impl RunRecord {
             training_row_count: 0,
             held_out_row_count: 0,
             inputs,
+            results: None,
         })
+    }
+
+    /// Returns what no resume may change: the job, most settings, and the content of the inputs.
+    pub fn create_identity(&self) -> Value {
+        let is_fixed = |key: &str| !MUTABLE_SETTINGS.contains(&key) && key != "dtype";
+        let settings = Vec::from_iter(self.settings.iter().filter(|(key, _)| is_fixed(key)));
+        json!([self.job, settings, Vec::from_iter(self.inputs.iter().map(|file| (&file.flag, file.checksum)))])
     }
 
     /// Fails, naming the flag or the file, unless this run continues the one that `saved` describes.

@@ -7,12 +7,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::algorithm::Algorithm;
+use super::TrainSettings;
 use super::artifact::{Manifest, copy_artifact, list_names, remove_artifact, remove_partial_entries};
+use super::cache::{CacheLocations, remove_caches};
 use super::checkpoint::{Checkpoint, list_checkpoints, parse_checkpoint_name};
 use super::logs::{LOG_NAMES, Logs};
 use super::record::{NewerFormat, RunRecord, read_versioned};
-use super::report::REPORT_NAME;
 use crate::console::{print_notice, print_warning};
 use crate::formats::atomic::write_file;
 
@@ -74,6 +74,15 @@ impl RunDirectory {
         }
     }
 
+    pub fn locate_caches(&self) -> CacheLocations {
+        let source_paths = match &self.mode {
+            StartMode::New | StartMode::Overwrite => Vec::new(),
+            StartMode::ResumeNewest => vec![self.path.clone()],
+            StartMode::ResumeFrom(checkpoint) => vec![self.path.clone(), checkpoint.join("..")],
+        };
+        CacheLocations { run_path: self.path.clone(), source_paths }
+    }
+
     /// Rejects a directory of shards that is the run directory, since the logs would be read as shards.
     pub fn check_data_paths<'a>(&self, paths: impl IntoIterator<Item = &'a PathBuf>) -> Result<()> {
         let Ok(run_path) = self.path.canonicalize() else { return Ok(()) };
@@ -114,8 +123,23 @@ impl RunDirectory {
         Ok(None)
     }
 
-    /// Finds where the run starts. Returns `None` if it has already finished.
-    pub fn prepare(self, record: RunRecord) -> Result<Option<PreparedRun>> {
+    /// Finds where the run starts. Returns `None` if it has already finished. `job_files` are the names of the files
+    /// that the job itself writes to the directory.
+    pub fn prepare(
+        mut self,
+        mut record: RunRecord,
+        settings: &TrainSettings,
+        job_files: &[&str],
+    ) -> Result<Option<PreparedRun>> {
+        let last_name = settings.optimizer.algorithms.has_average().then_some(LAST_NAME);
+        record.results = Some(job_files.iter().copied().chain(last_name).map(str::to_owned).collect());
+        // A record that lists no results had the same ones, if it had the same job and algorithms.
+        if let Some(saved) = &mut self.saved_record
+            && (saved.results.is_none() && saved.job == record.job)
+            && saved.settings.get("algorithm") == record.settings.get("algorithm")
+        {
+            saved.results = record.results.clone();
+        }
         let path = self.path.display();
         let check_record = |saved: &RunRecord, source: &Path| {
             let describe = || format!("cannot resume {} with a changed flag or file", source.display());
@@ -140,7 +164,7 @@ impl RunDirectory {
             }
             StartMode::ResumeNewest => self.find_newest_checkpoint()?,
         };
-        for name in list_optional_names(&record) {
+        for name in record.results.iter().flatten() {
             let path = self.path.join(name);
             let is_foreign = path.symlink_metadata().is_ok() && !self.list_optional_results().contains(&path);
             ensure!(!is_foreign, "{} was not written by this run; move it or pass another --out", path.display());
@@ -155,11 +179,13 @@ impl RunDirectory {
         Ok(Some(PreparedRun { directory: self, record, checkpoint }))
     }
 
-    /// Returns the results of `list_optional_names` that the saved run has written.
+    /// Returns those of the saved run's `results` that it has written.
     fn list_optional_results(&self) -> Vec<PathBuf> {
-        let paths = self.saved_record.iter().flat_map(list_optional_names).map(|name| self.path.join(name));
+        let names = self.saved_record.iter().flat_map(|record| &record.results).flatten();
+        // Only a name in the directory itself may be deleted, whatever the record says.
+        let paths = names.filter_map(|name| Some(self.path.join(Path::new(name).file_name()?)));
         let is_model = |path: &Path| Manifest::read(path).is_ok_and(|manifest| manifest.run.is_none());
-        let is_result = |path: &PathBuf| if path.ends_with(REPORT_NAME) { path.is_file() } else { is_model(path) };
+        let is_result = |path: &PathBuf| if path.ends_with(LAST_NAME) { is_model(path) } else { path.is_file() };
         paths.filter(|path| !path.is_symlink() && is_result(path)).collect()
     }
 
@@ -201,14 +227,6 @@ impl RunDirectory {
     }
 }
 
-/// Returns the names that only some runs write. In any other run they are the user's.
-fn list_optional_names(record: &RunRecord) -> impl Iterator<Item = &'static str> + use<> {
-    let algorithms = record.settings.get("algorithm").and_then(|list| list.as_array()).into_iter().flatten();
-    let has_average = algorithms.filter_map(|text| Algorithm::parse(text.as_str()?).ok()).any(Algorithm::is_average);
-    let has_report = ["pretrain", "sft", "dpo"].contains(&record.job.as_str());
-    has_average.then_some(LAST_NAME).into_iter().chain(has_report.then_some(REPORT_NAME))
-}
-
 fn is_access_error(error: &anyhow::Error) -> bool {
     let kind = error.downcast_ref::<io::Error>().map(io::Error::kind);
     kind.is_some_and(|kind| !matches!(kind, ErrorKind::NotFound | ErrorKind::NotADirectory))
@@ -231,6 +249,9 @@ impl PreparedRun {
         }
         let path = &directory.path;
         remove_partial_entries(path)?;
+        if directory.mode == StartMode::Overwrite {
+            remove_caches(path)?;
+        }
         let is_stale = |step: usize| checkpoint.as_ref().is_none_or(|checkpoint| step > checkpoint.step);
         let stale_paths = list_checkpoints(path)?.into_iter().filter(|(step, _)| is_stale(*step)).map(|(_, path)| path);
         for stale_path in once(path.join(FINAL_NAME)).chain(stale_paths) {

@@ -39,6 +39,7 @@ pub fn train(job: &mut dyn Job, optimizer: &Optimizer, settings: &TrainSettings,
     let pusher = settings.push.as_ref().map(Pusher::open).transpose()?;
     let stop_request = StopRequest::install_handlers()?;
     let logs = run.begin()?;
+    job.save_caches();
     let run_path = run.path();
     print_line(format_args!("training for {} steps in {}", plan.step_count(), run_path.display()));
     let mut trainer = Trainer {

@@ -2,12 +2,12 @@
 
 use std::rc::Rc;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use serde::Serialize;
 
 use super::distiller::Distiller;
 use crate::backend::{DType, Device, format_gibibytes};
-use crate::jobs::passes::{is_splittable, plan_passes};
+use crate::jobs::memory::MemoryBudget;
 use crate::jobs::sampling::MAX_WAVE_SIZE;
 use crate::model::adaptation::AdapterUsage;
 use crate::model::adapter::StoredAdapter;
@@ -108,7 +108,8 @@ impl MemoryPlanner {
 
     fn fit_step(&self, device: &Device, is_teacher_offloaded: bool) -> Result<MemoryPlan> {
         let shape @ StepShape { micro_batch_count, sequence_count, prompt_length, completion_length, .. } = self.shape;
-        let (free_byte_count, length) = (device.get_plannable_byte_count()?, prompt_length + completion_length);
+        let budget = MemoryBudget::new(device, &self.student, &["--batch-size", "--num-generations"])?;
+        let length = prompt_length + completion_length;
         let read_parameter = |_: &Parameter| unreachable!("a planning device reads no parameter");
         let (student, teacher) = &self.load_models(device, is_teacher_offloaded, read_parameter, read_parameter)?;
         let _optimizer = Optimizer::new(device, &student.parameters, self.optimizer)?;
@@ -117,15 +118,10 @@ impl MemoryPlanner {
         let offloaded_byte_count = if info.is_gpu { 0 } else { teacher.get_offloaded_byte_count() };
         let _offloaded_layers = device.allocate(DType::U32, 1, offloaded_byte_count.div_ceil(4))?;
         let offload_remedy = if info.is_gpu && !is_teacher_offloaded { "pass --teacher-offload on, or " } else { "" };
-        ensure!(
-            device.get_planned_byte_count() <= free_byte_count,
-            "the weights and the optimizer need {} ({} for the teacher), but {} has {} free: \
-             {offload_remedy}use smaller models or --optimizer sgd",
-            format_gibibytes(device.get_planned_byte_count()),
-            format_gibibytes(teacher.operands.byte_count() + offloaded_byte_count),
-            info.identifier,
-            format_gibibytes(free_byte_count),
-        );
+        budget.check_weights(
+            Some(teacher.operands.byte_count() + offloaded_byte_count),
+            &format!("{offload_remedy}use smaller models or --optimizer sgd"),
+        )?;
 
         let plan_waves = |decoder, request_count: usize| match request_count {
             0 => Ok((1, 0)),
@@ -143,13 +139,8 @@ impl MemoryPlanner {
             let distiller = Distiller { teacher_pass_count, ..distiller };
             distiller.plan_scratch(count_passes(pass_size), pass_size, (prompt_length, completion_length))
         };
-        let (pass_size, mut pass_bytes) = plan_passes(
-            device,
-            &self.student,
-            (sequence_count, length),
-            "--batch-size or --num-generations",
-            |size| measure_passes(size, 1),
-        )?;
+        let (pass_size, mut pass_bytes) =
+            budget.plan_passes((sequence_count, length), |size| measure_passes(size, 1))?;
         let mut teacher_pass_count = 1;
         if is_teacher_offloaded {
             let max_count = (MAX_OFFLOADED_TOKEN_COUNT / (pass_size * length)).clamp(1, count_passes(pass_size));
@@ -157,15 +148,11 @@ impl MemoryPlanner {
                 device.split_to_fit(max_count, |count| measure_passes(pass_size, count))?;
         }
 
-        // In passes of one sequence, only the results of a huge batch still take much memory.
         let sequence_bytes = distiller.plan_scratch(1, 1, (prompt_length, completion_length))?;
-        let is_batch_costly = !is_splittable(&self.student) || pass_bytes > 2 * sequence_bytes;
-        let batch_flags = if is_batch_costly { "--batch-size, --num-generations, " } else { "" };
-        let remedy = &format!("{offload_remedy}lower {batch_flags}--max-seq-len or --max-gen-len");
+        let flags = budget.format_step_flags(pass_bytes, sequence_bytes, "--max-seq-len or --max-gen-len");
         let scratch_bytes = pass_bytes.max(rollout_bytes).max(teacher_rollout_bytes);
-        device.reserve_scratch(scratch_bytes, remedy)?;
         Ok(MemoryPlan {
-            peak_bytes: device.get_planned_byte_count() + info.workspace_byte_count,
+            peak_bytes: budget.reserve_step(scratch_bytes, &format!("{offload_remedy}lower {flags}"))?,
             scratch_bytes,
             is_teacher_offloaded,
             wave_size,

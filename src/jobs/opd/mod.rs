@@ -28,7 +28,7 @@ pub fn run_distillation(device: &Device, settings: &OpdSettings, run_path: &Path
     record.settings.insert("out".to_owned(), run_path.to_string_lossy().into());
     (record.training_row_count, record.held_out_row_count) =
         (inputs.dataset.training.len(), inputs.dataset.held_out.len());
-    match directory.prepare(record)? {
+    match directory.prepare(record, &settings.training, &[])? {
         Some(run) => job::train_student(device, settings, inputs, pth_copy_path, run),
         None => Ok(()),
     }

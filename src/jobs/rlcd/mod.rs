@@ -108,6 +108,6 @@ impl<'a> RunInputs<'a> {
         record.settings.insert("head_max_len".to_owned(), limits.head_max_len.into());
         record.settings.insert("out".to_owned(), run_path.to_string_lossy().into());
         (record.training_row_count, record.held_out_row_count) = (dataset.training.len(), dataset.held_out.len());
-        directory.prepare(record)
+        directory.prepare(record, &settings.training, &[])
     }
 }

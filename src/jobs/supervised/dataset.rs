@@ -5,6 +5,8 @@ use std::ops::Range;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
+use bytemuck::cast_slice;
+use memmap2::Mmap;
 use serde_json::Value;
 
 use super::settings::{DataSettings, JobKind};
@@ -18,6 +20,7 @@ use crate::data::token_cache::{StreamKeys, TokenCache};
 use crate::data::token_file::{Token, TokenFile, TokenWriter, count_targets};
 use crate::formats::json::JsonObject;
 use crate::jobs::held_out::apply_fraction;
+use crate::train::Cache;
 
 pub struct Dataset {
     pub tokens: TokenFile,
@@ -61,6 +64,9 @@ pub fn list_files(job: JobKind, paths: &[PathBuf]) -> Result<Vec<PathBuf>> {
 }
 
 impl Dataset {
+    /// In the cache: the tokens, the ranges of both splits, and whether each has windows.
+    pub const ARRAY_COUNT: usize = 4;
+
     /// Validates and tokenizes all data. `config` is the model's, as far as it is known.
     pub fn load(settings: &DataSettings, pipeline: &TextPipeline, config: &JsonObject) -> Result<Self> {
         let loader = Loader { settings, pipeline, config };
@@ -88,6 +94,24 @@ impl Dataset {
             ensure!(!training.ranges.is_empty(), "no training row is left: every row of --data is held out by {flag}");
         }
         Ok(Self { tokens, training, held_out })
+    }
+
+    pub fn save_arrays(&self, cache: &Cache<{ Self::ARRAY_COUNT }>) {
+        let splits = [&self.training, &self.held_out];
+        let [training, held_out] =
+            splits.map(|split| Vec::from_iter(split.ranges.iter().map(|range| [range.start as u64, range.end as u64])));
+        let has_windows = splits.map(|split| u8::from(split.has_windows));
+        cache.save([cast_slice(&self.tokens), cast_slice(&training), cast_slice(&held_out), &has_windows]);
+    }
+
+    /// The inverse of `save_arrays`.
+    pub fn decode_arrays(job: JobKind, [tokens, training, held_out, has_windows]: [Mmap; Self::ARRAY_COUNT]) -> Self {
+        let decode_split = |bytes: &[u8], index: usize| Split {
+            ranges: cast_slice(bytes).iter().map(|&[start, end]: &[u64; 2]| start as usize..end as usize).collect(),
+            is_paired: job == JobKind::Dpo,
+            has_windows: has_windows[index] != 0,
+        };
+        Self { tokens: TokenFile(tokens), training: decode_split(&training, 0), held_out: decode_split(&held_out, 1) }
     }
 
     /// Returns the most tokens that a sequence has.

@@ -1,25 +1,37 @@
 //! The files of a run, all validated before anything is written or deleted.
 
 use anyhow::{Context, Result};
+use serde_json::{Value, json};
 
 use super::dataset::{Dataset, list_files};
 use super::settings::SupervisedSettings;
+use crate::backend::Device;
 use crate::console::{print_line, print_notice};
 use crate::data::pipeline::TextPipeline;
 use crate::formats::source::{ModelSource, RequiredFiles, list_auxiliary_files};
 use crate::model::initialization::create_config;
 use crate::model::stored::StoredModel;
-use crate::train::InputFile;
+use crate::train::{Cache, CacheLocations, InputFile, RunRecord};
 
 pub struct Inputs {
     pub model: StoredModel,
     pub teacher: Option<StoredModel>,
     pub pipeline: TextPipeline,
     pub dataset: Dataset,
+    pub cache_locations: CacheLocations,
+    /// Everything that `dataset` and the initial weights depend on.
+    pub cache_key: Value,
+    /// `None` if some data comes from a pipe, whose content is known only once it is tokenized.
+    token_cache: Option<Cache<{ Dataset::ARRAY_COUNT }>>,
 }
 
 impl Inputs {
-    pub fn open(settings: &SupervisedSettings) -> Result<Self> {
+    /// Also returns the run's record.
+    pub fn open(
+        device: &Device,
+        settings: &SupervisedSettings,
+        cache_locations: CacheLocations,
+    ) -> Result<(Self, RunRecord)> {
         let SupervisedSettings { data, overrides, .. } = settings;
         // A mistyped path should not wait for a download.
         [&data.data, &data.eval_data].into_iter().try_for_each(|paths| list_files(data.job, paths).map(drop))?;
@@ -46,29 +58,55 @@ impl Inputs {
         let mut config = model.config_json.clone();
         config["vocab_size"] =
             teacher.iter().fold(model.config.vocab_size, |size, teacher| size.min(teacher.config.vocab_size)).into();
-        let dataset = Dataset::load(data, &pipeline, &config)?;
+
+        let files = compute_checksums(settings, &model, teacher.as_ref(), &pipeline)?;
+        let mut record = RunRecord::new(data.job.get_name(), device, settings, files)?;
+        let has_pipe = record.inputs.iter().any(|file| !file.path.is_file());
+        let (token_cache, arrays) =
+            (!has_pipe).then(|| Cache::open(&cache_locations, "tokens", create_cache_key(&record, &pipeline))).unzip();
+        let dataset = match arrays.flatten() {
+            Some(arrays) => Dataset::decode_arrays(data.job, arrays),
+            None => Dataset::load(data, &pipeline, &config)?,
+        };
+        // A pipe cannot be read again, so the tokens stand for its content.
+        for file in record.inputs.iter_mut().filter(|file| !file.path.is_file()) {
+            file.checksum.append(bytemuck::cast_slice(&dataset.tokens));
+        }
         let [training_count, held_out_count] =
             [&dataset.training, &dataset.held_out].map(|split| split.get_record_count());
         print_line(format_args!("{training_count} training sequences, {held_out_count} held out"));
-        Ok(Self { model, teacher, pipeline, dataset })
+        (record.training_row_count, record.held_out_row_count) = (training_count, held_out_count);
+        let cache_key = create_cache_key(&record, &pipeline);
+        Ok((Self { model, teacher, pipeline, dataset, cache_locations, cache_key, token_cache }, record))
     }
 
-    /// Returns the checksum of every file whose content alters the run. Those of `--model` identify DPO's reference.
-    pub fn compute_checksums(&self, settings: &SupervisedSettings) -> Result<Vec<InputFile>> {
-        let mut groups = vec![
-            ("--model", self.model.list_files()?),
-            ("--model", list_auxiliary_files(self.model.source.directory())),
-            ("--adapter", self.model.list_adapter_files()),
-            ("--teacher", self.teacher.as_ref().map_or(Ok(Vec::new()), StoredModel::list_files)?),
-            ("--data", list_files(settings.data.job, &settings.data.data)?),
-            ("--eval-data", list_files(settings.data.job, &settings.data.eval_data)?),
-        ];
-        groups.extend(self.pipeline.list_input_files(&settings.text));
-        let mut files = InputFile::read_groups(&groups)?;
-        // A pipe cannot be read again, so the tokens stand for its content.
-        for file in files.iter_mut().filter(|file| !file.path.is_file()) {
-            file.checksum.append(bytemuck::cast_slice(&self.dataset.tokens));
-        }
-        Ok(files)
+    pub fn save_tokens(&self) {
+        self.token_cache.iter().for_each(|cache| self.dataset.save_arrays(cache));
     }
+}
+
+/// Returns the checksum of every file whose content alters the run. Those of `--model` identify DPO's reference.
+fn compute_checksums(
+    settings: &SupervisedSettings,
+    model: &StoredModel,
+    teacher: Option<&StoredModel>,
+    pipeline: &TextPipeline,
+) -> Result<Vec<InputFile>> {
+    let mut groups = vec![
+        ("--model", model.list_files()?),
+        ("--model", list_auxiliary_files(model.source.directory())),
+        ("--adapter", model.list_adapter_files()),
+        ("--teacher", teacher.map_or(Ok(Vec::new()), StoredModel::list_files)?),
+        ("--data", list_files(settings.data.job, &settings.data.data)?),
+        ("--eval-data", list_files(settings.data.job, &settings.data.eval_data)?),
+    ];
+    groups.extend(pipeline.list_input_files(&settings.text));
+    InputFile::read_groups(&groups)
+}
+
+/// A data file's extension selects its reader, and `pipeline` may have the teacher's template, which `record` lacks.
+fn create_cache_key(record: &RunRecord, pipeline: &TextPipeline) -> Value {
+    let extensions = record.inputs.iter().map(|file| file.path.extension().unwrap_or_default().to_string_lossy());
+    let text_checksums = pipeline.files.values().map(|content| crc32c::crc32c(content));
+    json!([record.create_identity(), Vec::from_iter(extensions), Vec::from_iter(text_checksums)])
 }

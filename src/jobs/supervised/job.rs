@@ -3,15 +3,15 @@
 use std::path::Path;
 
 use anyhow::Result;
+use serde_json::json;
 
-use super::dataset::Split;
 use super::inputs::Inputs;
 use super::memory::MemoryPlanner;
+use super::records::Records;
 use super::settings::SupervisedSettings;
 use super::step::{Example, Objective, Partner, Stepper, count_terms, list_references};
 use crate::backend::{Device, format_gibibytes};
 use crate::console::{print_line, print_notice};
-use crate::data::token_file::Token;
 use crate::formats::dtype::StorageDType;
 use crate::model::layout::Parameter;
 use crate::model::stored::SaveOptions;
@@ -20,7 +20,7 @@ use crate::train::algorithm::{Ramp, find_algorithm};
 use crate::train::optimizer::Optimizer;
 use crate::train::schedule::interpolate_cosine;
 use crate::train::{
-    BatchPlan, Evaluation, Job, PendingStep, PreparedRun, StepMetrics, StepRecords, create_metrics, train,
+    BatchPlan, Cache, Evaluation, Job, PendingStep, PreparedRun, StepMetrics, StepRecords, create_metrics, train,
 };
 
 struct SupervisedJob<'a> {
@@ -31,13 +31,8 @@ struct SupervisedJob<'a> {
     pass_size: usize,
     training: Records<'a>,
     held_out: Records<'a>,
-}
-
-struct Records<'a> {
-    split: &'a Split,
-    tokens: &'a [Token],
-    /// Each pair's log-ratio under the initial model, once it is computed.
-    references: Vec<f32>,
+    /// Of `dpo`: the `references` of both splits.
+    reference_cache: Option<Cache<2>>,
 }
 
 /// Plans the memory, loads the model, and trains.
@@ -73,39 +68,11 @@ pub fn train_model(device: &Device, settings: &SupervisedSettings, inputs: &Inpu
         pass_size: plan.pass_size,
         training: create_records(&dataset.training),
         held_out: create_records(&dataset.held_out),
+        reference_cache: None,
         settings,
         inputs,
     };
     train(&mut job, &optimizer, training, run)
-}
-
-impl<'a> Records<'a> {
-    /// Returns those of `indices` that have a loss, with their examples.
-    fn list_examples(&self, indices: &[usize]) -> (Vec<usize>, Vec<Example<'a>>) {
-        let get_example = |&index: &usize| {
-            let mut example = self.split.get_example(self.tokens, index);
-            if let Some(Partner::Rejected { reference, .. }) = &mut example.partner {
-                *reference = self.references[index];
-            }
-            (example.count_terms() > 0).then_some((index, example))
-        };
-        indices.iter().filter_map(get_example).unzip()
-    }
-
-    fn list_indices(&self) -> Vec<usize> {
-        (0..self.split.get_record_count()).collect()
-    }
-
-    fn compute_references(&mut self, stepper: Stepper, indices: &[usize], pass_size: usize) -> Result<()> {
-        let (indices, examples) = self.list_examples(indices);
-        for (indices, examples) in indices.chunks(pass_size).zip(examples.chunks(pass_size)) {
-            indices
-                .iter()
-                .zip(stepper.evaluate_terms(examples)?)
-                .for_each(|(&index, ratio)| self.references[index] = ratio);
-        }
-        Ok(())
-    }
 }
 
 impl<'a> SupervisedJob<'a> {
@@ -151,17 +118,39 @@ impl Job for SupervisedJob<'_> {
         if self.settings.dpo_beta.is_none() {
             return Ok(());
         }
-        print_line("computing the log-probabilities of the reference model");
-        for records in [&mut self.training, &mut self.held_out] {
-            records.references = vec![f32::NAN; records.split.get_record_count()];
+        let device = self.stepper.device;
+        let rounding = json!([device.backend().get_info().name, device.dtype().get_name(), self.pass_size]);
+        let key = json!([self.inputs.cache_key, self.settings.training.batch_size, rounding]);
+        let (mut cache, arrays) = Cache::<2>::open(&self.inputs.cache_locations, "references", key);
+        for (index, records) in [&mut self.training, &mut self.held_out].into_iter().enumerate() {
+            records.references = match &arrays {
+                Some(arrays) => bytemuck::cast_slice(&arrays[index]).to_vec(),
+                None => vec![f32::NAN; records.split.get_record_count()],
+            };
         }
+        let mut is_computing = false;
+        let notify = &mut || {
+            if !std::mem::replace(&mut is_computing, true) {
+                print_line("computing the log-probabilities of the reference model");
+                cache.mark_modified();
+            }
+        };
         let first_step = if plan.step_count() > plan.steps_per_epoch() { 1 } else { completed_step_count + 1 };
         for step in first_step..=plan.step_count().min(plan.steps_per_epoch()) {
             for indices in plan.select_records(step).micro_batches {
-                self.training.compute_references(self.stepper, indices, self.pass_size)?;
+                self.training.compute_references(self.stepper, indices, self.pass_size, notify)?;
             }
         }
-        self.held_out.compute_references(self.stepper, &self.held_out.list_indices(), self.pass_size)
+        self.held_out.compute_references(self.stepper, &self.held_out.list_indices(), self.pass_size, notify)?;
+        self.reference_cache = Some(cache);
+        Ok(())
+    }
+
+    fn save_caches(&self) {
+        self.inputs.save_tokens();
+        if let Some(cache) = &self.reference_cache {
+            cache.save([&self.training, &self.held_out].map(|records| bytemuck::cast_slice(&records.references)));
+        }
     }
 
     fn has_loss(&self, records: &StepRecords) -> bool {

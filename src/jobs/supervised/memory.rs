@@ -1,12 +1,12 @@
 //! What a run holds on the device, and its memory plan, made on a planning device before any weight is read.
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 
 use super::step::{Distillation, Example, Objective, Partner, Stepper};
+use crate::backend::Device;
 use crate::backend::operations::CrossEntropyWeights;
-use crate::backend::{Device, format_gibibytes};
 use crate::data::token_file::Token;
-use crate::jobs::passes::{is_splittable, plan_passes};
+use crate::jobs::memory::MemoryBudget;
 use crate::model::adaptation::AdapterUsage;
 use crate::model::adapter::StoredAdapter;
 use crate::model::config::DecoderConfig;
@@ -80,36 +80,23 @@ impl MemoryPlanner<'_> {
     pub fn create_plan(&self, device: &Device) -> Result<MemoryPlan> {
         let Self { config, micro_batch_count, batch_size, max_length, .. } = *self;
         let device = &device.create_planner(device.backend().get_free_byte_count()?);
-        let (free_byte_count, info) = (device.get_plannable_byte_count()?, device.backend().get_info());
+        let budget = MemoryBudget::new(device, config, &["--batch-size"])?;
         let read_parameter = |_: &Parameter| unreachable!("a planning device reads no parameter");
         let models = &self.load_models(device, read_parameter, read_parameter)?;
         let _optimizer = Optimizer::new(device, &models.0.parameters, self.optimizer)?;
-        ensure!(
-            device.get_planned_byte_count() <= free_byte_count,
-            "the weights and the optimizer need {}, but {} has {} free: use a smaller model or --optimizer adafactor",
-            format_gibibytes(device.get_planned_byte_count()),
-            info.identifier,
-            format_gibibytes(free_byte_count),
-        );
+        let teacher_byte_count = models.1.as_ref().map(|teacher| teacher.operands.byte_count());
+        budget.check_weights(teacher_byte_count, "use a smaller model or --optimizer adafactor")?;
 
         let (tokens, stepper) = (&vec![Token::new(0, true); max_length], self.create_stepper(device, models));
         let mixed =
             find_algorithm!(self.optimizer.algorithms, Mixup {}).map(|()| Partner::Mixed { tokens, share: 0.5 });
         let partner = mixed.or(self.dpo_beta.map(|_| Partner::Rejected { tokens, reference: 0.0 }));
-        let measure = |pass_size: usize| {
-            let pass = vec![Example { tokens, partner, is_window: mixed.is_some() }; pass_size];
-            stepper.plan_scratch(&pass, micro_batch_count * batch_size.div_ceil(pass_size))
-        };
-        let (pass_size, scratch_bytes) =
-            plan_passes(device, config, (batch_size, max_length), "--batch-size", measure)?;
-        let batch_flag = if is_splittable(config) { "" } else { "--batch-size, " };
-        let remedy =
-            format!("lower {batch_flag}--block-size or --max-seq-len, or pass --algorithm activation_checkpointing");
-        device.reserve_scratch(scratch_bytes, &remedy)?;
-        Ok(MemoryPlan {
-            peak_bytes: device.get_planned_byte_count() + info.workspace_byte_count,
-            scratch_bytes,
-            pass_size,
-        })
+        let example = Example { tokens, partner, is_window: mixed.is_some() };
+        let measure = |size| stepper.plan_scratch(&vec![example; size], micro_batch_count * batch_size.div_ceil(size));
+        let (pass_size, scratch_bytes) = budget.plan_passes((batch_size, max_length), measure)?;
+        let sequence_bytes = stepper.plan_scratch(&[example], 1)?;
+        let flags = budget.format_step_flags(scratch_bytes, sequence_bytes, "--block-size or --max-seq-len");
+        let remedy = format!("lower {flags}, or pass --algorithm activation_checkpointing");
+        Ok(MemoryPlan { peak_bytes: budget.reserve_step(scratch_bytes, &remedy)?, scratch_bytes, pass_size })
     }
 }

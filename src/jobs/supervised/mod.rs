@@ -4,6 +4,7 @@ pub mod dataset;
 mod inputs;
 mod job;
 pub mod memory;
+mod records;
 pub mod settings;
 pub mod step;
 
@@ -14,7 +15,7 @@ use anyhow::Result;
 use self::inputs::Inputs;
 use self::settings::SupervisedSettings;
 use crate::backend::Device;
-use crate::train::{Metrics, RunDirectory, RunRecord, StartMode, write_report};
+use crate::train::{Metrics, REPORT_NAME, RunDirectory, StartMode, write_report};
 
 /// Runs the job in the run directory `run_path`, which changes only after every input has been validated.
 /// Returns the content of `train_report.json`.
@@ -26,13 +27,9 @@ pub fn run_training(
 ) -> Result<Metrics> {
     let directory = RunDirectory::open(run_path, mode)?;
     directory.check_data_paths(settings.data.data.iter().chain(&settings.data.eval_data))?;
-    let inputs = Inputs::open(settings)?;
-    let mut record =
-        RunRecord::new(settings.data.job.get_name(), device, settings, inputs.compute_checksums(settings)?)?;
+    let (inputs, mut record) = Inputs::open(device, settings, directory.locate_caches())?;
     record.settings.insert("out".to_owned(), run_path.to_string_lossy().into());
-    (record.training_row_count, record.held_out_row_count) =
-        (inputs.dataset.training.get_record_count(), inputs.dataset.held_out.get_record_count());
-    if let Some(run) = directory.prepare(record)? {
+    if let Some(run) = directory.prepare(record, &settings.training, &[REPORT_NAME])? {
         job::train_model(device, settings, &inputs, run)?;
     }
     write_report(run_path, &settings.training, &inputs.model.config_json)

@@ -2,8 +2,10 @@
 
 mod adapters;
 mod algorithms;
+mod caches;
 mod data;
 mod khaosz;
+mod memory;
 mod originals;
 mod tokenizer;
 mod training;
