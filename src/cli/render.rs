@@ -183,10 +183,14 @@ impl SupervisedArguments {
         self.compute.initialize_threads()?;
         let (sequences, RowOutputArguments { out, overwrite }) = (self.sequences, self.output);
         let settings = sequences.create_settings(job)?;
-        let source = ModelSource::resolve(&sequences.get_model_path(job)?, RequiredFiles::Tokenizer)?;
+        // A new model takes its EOS from the tokenizer, whatever config lies beside that.
+        let has_config = sequences.model.is_some();
+        let required_files = if has_config { RequiredFiles::Config } else { RequiredFiles::Tokenizer };
+        let source = ModelSource::resolve(&sequences.get_model_path(job)?, required_files)?;
         let pipeline =
             TextPipeline::open(&source, None, &sequences.template.create_settings(&sequences.model_options))?;
-        let mut config = json::read_optional_object(&source.path().join(CONFIG_NAME))?;
+        let config = has_config.then(|| json::read_optional_object(&source.path().join(CONFIG_NAME)));
+        let mut config = config.transpose()?.unwrap_or_default();
         config.extend(sequences.model_options.collect_overrides());
         let mut writer =
             RowWriter::create(out.as_deref(), overwrite, &[&settings.data[..], &pipeline.input_paths].concat())?;

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use anyhow::{Context, Result, ensure};
 
-use super::conversation::Conversation;
+use super::conversation::{Conversation, create_message};
 use super::row_encoding::count_common_bytes;
 use super::template::{ChatTemplate, SPAN_MARKERS};
 use super::token_file::Token;
@@ -21,11 +21,10 @@ pub fn encode_chat(tokenizer: &Tokenizer, template: &ChatTemplate, conversation:
         None => {
             let mut spans: Vec<Range<usize>> = Vec::new();
             for index in (0..messages.len()).filter(|&index| messages[index]["role"] == "assistant") {
-                let before = template.render(&messages[..index], tools.as_ref(), true);
                 let before = match index {
-                    0 => before.context("the chat starts with an assistant turn, which has no prompt in this template; put a user or system turn before it"),
-                    _ => before,
-                }?;
+                    0 => render_first_header(template, tools.as_ref())?,
+                    _ => template.render(&messages[..index], tools.as_ref(), true)?,
+                };
                 let through = template.render(&messages[..=index], tools.as_ref(), false)?;
                 let span = find_span(tokenizer, text, [&before, &through], spans.last().map_or(0, |span| span.end))?;
                 let describe =
@@ -45,6 +44,24 @@ pub fn encode_chat(tokenizer: &Tokenizer, template: &ChatTemplate, conversation:
         Token::new(id, spans.iter().any(|span| start.max(span.start) < end.min(span.end)))
     });
     Ok(tokens.collect())
+}
+
+/// Returns the prompt of an assistant turn that starts a chat: any default system turn, and the generation prompt.
+/// Without a message, templates fail or omit that system turn, so both parts are taken from chats of one message.
+fn render_first_header(template: &ChatTemplate, tools: Option<&serde_json::Value>) -> Result<String> {
+    let marker = SPAN_MARKERS[0].to_string();
+    let render = |role, is_prompt| template.render(&[create_message(role, &marker)], tools, is_prompt);
+    let (turn, prompt, chat) = (render("user", false)?, render("user", true)?, render("assistant", false)?);
+    let generation_prompt = &prompt[count_common_bytes(&turn, &prompt)..];
+    let describe = || format!("the template drops the assistant turn that starts the chat; {REMEDY}");
+    let (header, _) = chat.split_once(&marker).with_context(describe)?;
+    // A generation prompt may go on beyond the header, as with an empty think block.
+    let mut offsets = header.char_indices().map(|(offset, _)| offset);
+    let start = header
+        .rfind(generation_prompt)
+        .or_else(|| offsets.find(|&offset| generation_prompt.starts_with(&header[offset..])))
+        .unwrap_or(header.len());
+    Ok([&header[..start], generation_prompt].concat())
 }
 
 fn list_marked_spans(marked: &str, text: &str) -> Result<Vec<Range<usize>>> {

@@ -18,6 +18,7 @@ use super::tokenizer::Tokenizer;
 use crate::formats::json::{BYTE_ORDER_MARK, JsonObject, abbreviate_value};
 
 const TEXT_EXTENSION: &str = "txt";
+const SNIFFED_BYTE_COUNT: u64 = 256;
 const TEXT_COLUMN: &str = "text";
 
 /// Expands each directory among `paths` into its shards, sorted by name.
@@ -35,13 +36,22 @@ pub(super) fn visit_documents(paths: &[PathBuf], visit: &mut dyn FnMut(Record) -
         }
         let (reader, shared_path) =
             (BufReader::new(File::open(&path).with_context(describe)?), Arc::<Path>::from(&*path));
-        for (line, number) in reader.lines().zip(1..) {
+        let mut visit_line = |line: &str, number| {
             let location = Location::Line(Arc::clone(&shared_path), number);
-            let line = line.with_context(|| format!("{location}: expected uncompressed UTF-8 text"))?;
             // UTF-16 without a byte order mark is valid UTF-8.
             ensure!(!line.contains('\0'), "{location}: the line has a NUL byte; expected uncompressed UTF-8 text");
             let text = line.trim_start_matches(BYTE_ORDER_MARK).trim();
-            visit(Record { location, fields: JsonObject::from_iter([(TEXT_COLUMN.to_owned(), text.into())]) })?;
+            visit(Record { location, fields: JsonObject::from_iter([(TEXT_COLUMN.to_owned(), text.into())]) })
+        };
+        let mut lines = reader.lines().zip(1..).peekable();
+        while let Some((line, number)) = lines.next() {
+            let line =
+                line.with_context(|| format!("{}, line {number}: expected uncompressed UTF-8 text", path.display()))?;
+            // CR ends a line only in a file that LF does not split.
+            match number == 1 && lines.peek().is_none() {
+                true => line.split('\r').zip(1..).try_for_each(|(line, number)| visit_line(line, number))?,
+                false => visit_line(&line, number)?,
+            }
         }
     }
     Ok(())
@@ -56,8 +66,10 @@ fn is_text_file(path: &Path) -> Result<bool> {
         return Ok(false);
     }
     let mut start = Vec::new();
-    File::open(path)?.take(PARQUET_MAGIC.len() as u64).read_to_end(&mut start)?;
-    Ok(!start.starts_with(b"{") && start != PARQUET_MAGIC)
+    File::open(path)?.take(SNIFFED_BYTE_COUNT).read_to_end(&mut start)?;
+    let text = start.strip_prefix(BYTE_ORDER_MARK.as_bytes()).unwrap_or(&start).trim_ascii_start();
+    let is_json = text.strip_prefix(b"[").unwrap_or(text).trim_ascii_start().starts_with(b"{");
+    Ok(!is_json && !start.starts_with(PARQUET_MAGIC))
 }
 
 /// A null counts as an empty document.

@@ -161,7 +161,7 @@ impl JsonCursor<'_> {
             match self.remaining.strip_prefix(BYTE_ORDER_MARK.as_bytes()) {
                 Some(remaining) => self.remaining = remaining,
                 None if self.remaining.starts_with(b"#") => {
-                    self.advance(self.remaining.iter().take_while(|&&byte| byte != b'\n').count());
+                    self.advance(self.remaining.iter().take_while(|byte| !b"\r\n".contains(byte)).count());
                 }
                 None => return self.remaining.first().copied(),
             }
@@ -221,6 +221,7 @@ mod tests {
         for text in ["\u{feff}{\"a\":1}\r\n \r\n\u{feff}{\"a\":2}\r\n\r\n", "\u{feff}[{\"a\":\n1},\n{\"a\":2}]\n"] {
             assert_eq!(parse_rows(text).unwrap(), ["data, line 1: {\"a\":1}", "data, line 3: {\"a\":2}"]);
         }
+        assert_eq!(parse_rows("{}\r# comment\r{}\r").unwrap().len(), 2);
         assert_eq!(parse_rows(" [ ] ").unwrap().len(), 0);
     }
 

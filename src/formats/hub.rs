@@ -82,6 +82,7 @@ impl Snapshot {
     fn download_files(mut self, required_files: RequiredFiles) -> Result<PathBuf> {
         let (first_name, has_weights) = match required_files {
             RequiredFiles::Tokenizer => (TOKENIZER_NAME, false),
+            RequiredFiles::Config => (CONFIG_NAME, false),
             RequiredFiles::Model => (CONFIG_NAME, true),
             RequiredFiles::DecisionModel { variant, has_weights } => {
                 if let Some(directory) = self.download_laya_files(variant, has_weights)? {

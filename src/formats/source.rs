@@ -29,6 +29,8 @@ pub const QUESTIONS_NAME: &str = "questions.json";
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum RequiredFiles<'a> {
     Tokenizer,
+    /// As `Model`, without the weights.
+    Config,
     Model,
     /// The Laya directory in the subdirectory `variant`. If that is empty, the root may also be a bare encoder.
     DecisionModel {

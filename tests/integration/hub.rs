@@ -131,6 +131,19 @@ fn only_the_required_files_are_downloaded_and_only_once() {
 }
 
 #[test]
+fn render_pretrain_downloads_the_config_for_its_eos() {
+    let hub = MockHub::start();
+    edit_json(&hub.root.path().join("served/config.json"), |config| config["eos_token_id"] = 7.into());
+    fs::write(hub.root.path().join("text.txt"), "a").unwrap();
+    // A new model has the tokenizer's EOS.
+    for (flag, eos_id) in [("--model", 7), ("--tokenizer", EOS_ID)] {
+        let arguments = format!("render pretrain {flag} owner/public@v1 --data text.txt --block-size 1");
+        assert_eq!(parse_rows(&expect_success(&mut hub.create_command(&arguments)).0)[0]["input_ids"][1], eos_id);
+    }
+    assert_eq!(hub.take_downloads(), ["config.json", "tokenizer.json", "tokenizer_config.json"]);
+}
+
+#[test]
 fn failures_name_the_remedy() {
     let hub = MockHub::start();
     let render = |model: &str| hub.create_command(&format!("render opd --model {model} --data data.jsonl"));

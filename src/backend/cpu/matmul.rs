@@ -33,9 +33,18 @@ pub fn multiply_matrices(access: &Access, arguments: &Matmul) -> Result<()> {
 }
 
 pub fn multiply_grouped(access: &Access, arguments: &GroupedMatmul) -> Result<()> {
+    match arguments.output.dtype() {
+        DType::Bf16 => multiply_experts::<bf16>(access, arguments),
+        _ => multiply_experts::<f32>(access, arguments),
+    }
+    Ok(())
+}
+
+/// `T` is the output's dtype.
+fn multiply_experts<T: Element>(access: &Access, arguments: &GroupedMatmul) {
     let &GroupedMatmul { output, left, right, form, expert_offsets } = arguments;
     let (mut output, left, right) =
-        (access.write_matrix(output)?, access.read_operand(left), access.read_operand(right));
+        (access.write_elements::<T>(output), access.read_operand(left), access.read_operand(right));
     for (expert, &[start, end]) in access.read::<u32>(expert_offsets).array_windows().enumerate() {
         let slots = start as usize..end as usize;
         let is_weight_gradient = form == MatmulForm::WeightGradient;
@@ -49,7 +58,6 @@ pub fn multiply_grouped(access: &Access, arguments: &GroupedMatmul) -> Result<()
             multiply(output, left.slice_rows(slots), right.slice_rows(right_rows), form, is_weight_gradient);
         }
     }
-    Ok(())
 }
 
 /// `output = input * weight^T`, reading each weight from memory once.

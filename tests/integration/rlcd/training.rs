@@ -1,5 +1,7 @@
 //! Schedules, evaluation, resuming, and the original's command line.
 
+use retort::train::optimizer::OptimizerKind;
+
 use super::*;
 use crate::workspace::assert_close;
 
@@ -137,6 +139,30 @@ fn a_resumed_run_has_the_bits_of_an_uninterrupted_one() {
                 &[expected],
             );
         }
+    }
+}
+
+#[test]
+fn every_optimizer_trains_only_the_unfrozen_tensors_and_resumes_exactly() {
+    let workspace = create_workspace(6);
+    let names = OptimizerKind::DEFAULTS.iter().map(|kind| kind.get_name()).filter(|&name| name != "sophia");
+    let optimizers = names.map(|name| format!("--optimizer {}", name.replace("shampoo", "shampoo:max_dim=64")));
+    let algorithms = "--algorithm sam --algorithm ema --algorithm lookahead:k=2 --algorithm gradient_noise";
+    let (initial, mut models) = (workspace.read_weights("laya"), Vec::new());
+    for flags in optimizers.chain([algorithms.to_owned()]) {
+        let flags = format!("--freeze 1 --batch-size 1 --max-steps 3 --save-every 2 --save-dtype float32 {flags}");
+        train_model(&workspace, "expected", &format!("{flags} --overwrite"));
+        let _ = std::fs::remove_dir_all(workspace.join("run"));
+        train_model(&workspace, "run", &format!("{flags} --resume expected/step-2"));
+        workspace.assert_same_run("run", "expected");
+        let trained = workspace.read_weights("run/final");
+        for (part, is_frozen) in [("encoder.layers.0.mlp", true), ("encoder.layers.2.mlp", false)] {
+            let [before, after] =
+                [&initial, &trained].map(|model| model.iter().find(|tensor| tensor.name.contains(part)).unwrap());
+            assert_eq!(before == after, is_frozen, "{flags}: {part}");
+        }
+        assert!(!models.contains(&trained), "{flags} equals another optimizer");
+        models.push(trained);
     }
 }
 

@@ -169,6 +169,56 @@ fn flags_take_precedence_over_a_recipe() {
 }
 
 #[test]
+fn every_recipe_lowers_the_loss() {
+    let workspace = create_small_workspace();
+    let table = include_str!("../../../docs/optimizers.md").split("## `--recipe`").nth(1).unwrap();
+    let names =
+        table.lines().filter_map(|line| line.split('|').nth(1)).flat_map(|cell| cell.split('`').skip(1).step_by(2));
+    assert_eq!(names.clone().count(), 10);
+    for name in names {
+        train(&workspace, PRETRAIN, name, &format!("--recipe {name} --batch-size 2 --max-steps 4 --eval-fraction 0.2"));
+        let losses = workspace.read_column(&format!("{name}/eval.jsonl"), "eval_loss");
+        assert!(losses[1] < losses[0], "{name}: {losses:?}");
+    }
+}
+
+#[test]
+fn label_smoothing_keeps_the_other_terms_of_the_loss() {
+    let workspace = create_workspace(TinyModel::new("qwen3_moe"));
+    let compute_loss = |flags: &str| {
+        train(&workspace, PRETRAIN, "run", &format!("--overwrite --max-steps 1 {flags}"));
+        read_metric(&workspace, "run", "loss")[0]
+    };
+    let terms = "--algorithm z_loss:weight=0.1 --set router_aux_loss_coef=0.5";
+    let [plain, smoothed] = ["", "--algorithm label_smoothing"].map(|smoothing| {
+        compute_loss(&format!("{terms} {smoothing}"))
+            - compute_loss(&format!("--set router_aux_loss_coef=0 {smoothing}"))
+    });
+    assert!(plain > 1.0, "{plain}");
+    assert_close(&[smoothed], &[plain], 1e-5);
+}
+
+#[test]
+fn a_step_logs_its_own_learning_rate_and_the_norm_before_clipping() {
+    let workspace = create_small_workspace();
+    // The data ends long before --max-steps, so the schedule spans the epoch: four full batches and a partial one.
+    let flags = format!("{PLAIN_SGD} --lr 0.5 --scheduler linear --batch-size 3 --epochs 1 --max-steps 500");
+    train(&workspace, PRETRAIN, "run", &flags);
+    assert_close(&read_metric(&workspace, "run", "lr"), &[0.5, 0.4, 0.3, 0.2, 0.1], 1e-12);
+    assert_eq!(read_metric(&workspace, "run", "token_count"), [36.0, 36.0, 36.0, 36.0, 24.0]);
+    train(
+        &workspace,
+        PRETRAIN,
+        "clipped",
+        &format!("{flags} --max-steps 1 --algorithm gradient_clip --grad-clip 0.25"),
+    );
+    let [norm, unclipped_norm] = ["clipped", "run"].map(|run| read_metric(&workspace, run, "grad_norm")[0]);
+    assert!(norm == unclipped_norm && norm > 0.5, "{norm}");
+    let distance = compute_distance(&workspace.read_weights("model"), &workspace.read_weights("clipped/final"));
+    assert_close(&[distance], &[0.5 * 0.25], 1e-4);
+}
+
+#[test]
 fn a_method_without_a_meaning_is_a_usage_error() {
     let workspace = create_small_workspace();
     for (job, flags, expected) in [

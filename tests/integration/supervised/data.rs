@@ -81,13 +81,68 @@ fn assistant_turns_are_found_by_tags_or_by_alignment() {
     write_template("{% if loop.last %}{{ m.content }}{% endif %}");
     let mut command = create_job_command(&workspace, "render sft", "--data data.jsonl --chat-template template");
     expect_failure(&mut command, &["data.jsonl, line 1", "assistant turn at index 1"]);
-    std::fs::write(
-        workspace.join("template"),
-        "{{ messages[0].role }}{% for m in messages %}{{ m.content }}{% endfor %}",
-    )
-    .unwrap();
-    workspace.write_data(&[json!({"messages": [{"role": "assistant", "content": "A"}]})]);
-    expect_failure(&mut command, &["data.jsonl, line 1", "starts with an assistant turn"]);
+}
+
+#[test]
+fn an_assistant_turn_that_starts_a_chat_is_trained_without_its_header() {
+    let workspace = create_workspace(TinyModel::new("llama"));
+    let mut turns = create_turns(&["", "A", "B", "C"]);
+    turns.as_array_mut().unwrap().remove(0);
+    for (start, generation_prompt, expected) in [
+        // Qwen's fails without a message, and SmolLM's then omits its system turn.
+        ("{% if messages[0].role != 'system' %}<s>s:S</s>{% endif %}", "<s>a:", "^s:S$^a:[A$]^u:B$^a:[C$]"),
+        ("{% for m in messages[:1] %}<s>s:<s>a:</s>{% endfor %}", "<s>a:", "^s:^a:$^a:[A$]^u:B$^a:[C$]"),
+        ("", "<s>a:<think>", "^a:[A$]^u:B$^a:[C$]"),
+        ("", "<s>a", "^a[:A$]^u:B$^a[:C$]"),
+    ] {
+        let turn = "{% for m in messages %}<s>{{ m.role[0] }}:{{ m.content }}</s>{% endfor %}";
+        let template = format!("{start}{turn}{{% if add_generation_prompt %}}{generation_prompt}{{% endif %}}");
+        std::fs::write(workspace.join("template"), template).unwrap();
+        assert_eq!(
+            render_rows(&workspace, "sft", &[json!({"messages": turns})], "--chat-template template"),
+            [expected]
+        );
+    }
+}
+
+#[cfg(feature = "parquet")]
+#[test]
+fn each_job_trains_on_parquet_as_on_json() {
+    use parquet::basic::Compression;
+    use parquet::data_type::{ByteArray, ByteArrayType};
+    use parquet::file::{properties::WriterProperties, writer::SerializedFileWriter};
+
+    let workspace = create_workspace(TinyModel::new("llama"));
+    for (job, columns) in [
+        ("pretrain --block-size 8", &["text"][..]),
+        ("sft", &["prompt", "completion"]),
+        ("dpo", &["prompt", "chosen", "rejected"]),
+    ] {
+        let create_row = |index| Value::from_iter(columns.iter().map(|&name| (name, format!("é {name} {index}"))));
+        let rows = Vec::from_iter((0..6).map(create_row));
+        workspace.write_data(&rows);
+        let fields = String::from_iter(columns.iter().map(|name| format!("optional binary {name} (STRING);")));
+        let schema = parquet::schema::parser::parse_message_type(&format!("message row {{ {fields} }}")).unwrap();
+        let properties = WriterProperties::builder().set_compression(Compression::ZSTD(Default::default())).build();
+        // Without an extension, only the content names the format.
+        let file = std::fs::File::create(workspace.join("table")).unwrap();
+        let mut writer = SerializedFileWriter::new(file, schema.into(), properties.into()).unwrap();
+        for rows in rows.chunks(3) {
+            let mut group = writer.next_row_group().unwrap();
+            for &name in columns {
+                let values = Vec::from_iter(rows.iter().map(|row| ByteArray::from(row[name].as_str().unwrap())));
+                let mut column = group.next_column().unwrap().unwrap();
+                column.typed::<ByteArrayType>().write_batch(&values, Some(&[1; 3]), None).unwrap();
+                column.close().unwrap();
+            }
+            group.close().unwrap();
+        }
+        writer.close().unwrap();
+        for (run, data) in [("parquet", "table"), ("json", "data.jsonl")] {
+            train(&workspace, job, run, &format!("--overwrite --batch-size 2 --lr 1e-3 --data {data}"));
+        }
+        workspace.assert_same_run("parquet", "json");
+    }
 }
 
 #[test]
@@ -113,9 +168,17 @@ fn a_row_whose_answer_is_truncated_away_is_dropped() {
 #[test]
 fn documents_are_separated_by_eos_and_cut_into_full_windows() {
     let workspace = create_workspace(TinyModel::new("llama"));
-    std::fs::write(workspace.join("lines"), "\u{feff} ab \r\n\n  \ncde\nf").unwrap();
-    let windows = render(&workspace, "pretrain", "--data lines --block-size 3 --stride 2");
-    assert_eq!(Vec::from_iter(windows.iter().map(spell_sequence)), ["a[b$c]", "$[cde]", "d[e$f]"]);
+    for text in ["\u{feff} ab \r\n\n  \ncde\nf", "ab\r\rcde\rf\r", "ab\rcde\rf\n"] {
+        std::fs::write(workspace.join("lines"), text).unwrap();
+        let windows = render(&workspace, "pretrain", "--data lines --block-size 3 --stride 2");
+        assert_eq!(Vec::from_iter(windows.iter().map(spell_sequence)), ["a[b$c]", "$[cde]", "d[e$f]"], "{text:?}");
+    }
+    std::fs::write(workspace.join("lines"), "a\rb\nc").unwrap();
+    assert_eq!(spell_sequence(&render(&workspace, "pretrain", "--data lines --block-size 5")[0]), "a[\rb$c$]");
+    for json in ["\u{feff}{\"text\":\"ab\"}", "\n[\n {\"text\":\"ab\"}]"] {
+        std::fs::write(workspace.join("rows"), json).unwrap();
+        assert_eq!(spell_sequence(&render(&workspace, "pretrain", "--data rows --block-size 2")[0]), "a[b$]");
+    }
     let rows = [" a", "", "b\n"].map(|text| json!({"text": text}));
     assert_eq!(render_rows(&workspace, "pretrain", &rows, "--block-size 5"), [" [a$b\n$]"]);
     assert_eq!(render_rows(&workspace, "pretrain", &rows, "--block-size 5 --set eos_token_id=[1,2]"), [" [a^b\n^]"]);
