@@ -59,6 +59,14 @@ pub trait Backend: Operations {
     fn check_model_sizes(&self, _sizes: &ModelSizes) -> Result<()> {
         Ok(())
     }
+    /// As `check_model_sizes`, for an operation that scans sequences.
+    fn check_scan_sizes(&self, _sizes: ScanSizes) -> Result<()> {
+        Ok(())
+    }
+    /// Returns the float32 elements of scratch that the backward pass of such an operation needs.
+    fn count_scan_scratch(&self, _sizes: ScanSizes, _sequences: &Sequences) -> usize {
+        0
+    }
     /// Returns uninitialized memory, aligned to 256 bytes.
     fn allocate(&self, byte_count: usize) -> Result<u64>;
     /// # Safety
@@ -118,6 +126,18 @@ define_operations! {
     backpropagate_pointwise: PointwiseGradient,
     apply_head_norm: HeadNorm,
     backpropagate_head_norm: HeadNormGradient,
+    apply_convolution: Convolution,
+    backpropagate_convolution: ConvolutionGradient,
+    apply_token_shift: TokenShift,
+    backpropagate_token_shift: TokenShiftGradient,
+    apply_selective_scan: SelectiveScan,
+    backpropagate_selective_scan: SelectiveScanGradient,
+    apply_channel_scan: ChannelScan,
+    backpropagate_channel_scan: ChannelScanGradient,
+    apply_matrix_scan: MatrixScan,
+    backpropagate_matrix_scan: MatrixScanGradient,
+    apply_recurrence: Recurrence,
+    backpropagate_recurrence: RecurrenceGradient,
     route_tokens: RouteTokens,
     dispatch_tokens: DispatchTokens,
     combine_experts: CombineExperts,

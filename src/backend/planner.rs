@@ -5,6 +5,7 @@ use std::rc::Rc;
 
 use anyhow::{Result, bail};
 
+use super::operations::{ScanSizes, Sequences};
 use super::{Backend, DeviceInfo, Download, HostBuffer, ModelSizes, Tensor};
 
 pub(super) struct PlanningBackend {
@@ -26,6 +27,14 @@ impl Backend for PlanningBackend {
 
     fn check_model_sizes(&self, sizes: &ModelSizes) -> Result<()> {
         self.target.check_model_sizes(sizes)
+    }
+
+    fn check_scan_sizes(&self, sizes: ScanSizes) -> Result<()> {
+        self.target.check_scan_sizes(sizes)
+    }
+
+    fn count_scan_scratch(&self, sizes: ScanSizes, sequences: &Sequences) -> usize {
+        self.target.count_scan_scratch(sizes, sequences)
     }
 
     fn allocate(&self, byte_count: usize) -> Result<u64> {

@@ -22,6 +22,7 @@ mod optimizer;
 mod pointwise;
 mod rope;
 mod rows;
+mod scans;
 #[cfg(test)]
 mod tests;
 
@@ -76,6 +77,7 @@ pub fn create_cases(purpose: Purpose, filter: &str) -> Vec<Case> {
     pointwise::add_cases(&mut table);
     attention::add_cases(&mut table);
     moe::add_cases(&mut table);
+    scans::add_cases(&mut table);
     divergence::add_cases(&mut table);
     heads::add_cases(&mut table);
     cross_entropy::add_cases(&mut table);

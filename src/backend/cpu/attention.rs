@@ -11,7 +11,7 @@ use super::parallel::run_tasks;
 use super::vector::{compute_dot, compute_exp, exponentiate, round_values, scale_values, vectorize};
 use crate::backend::DType;
 use crate::backend::operations::MatmulForm::{Forward, InputGradient, WeightGradient};
-use crate::backend::operations::{Attention, AttentionGradient, AttentionMask, HeadLayout, Sequences};
+use crate::backend::operations::{Attention, AttentionGradient, AttentionMask, HeadLayout};
 
 const QUERY_BLOCK_SIZE: usize = 64;
 
@@ -26,10 +26,6 @@ pub fn exponentiate_scores(scores: &mut [f32], head_dim: usize, dtype: DType) ->
     let (max, sum) = exponentiate(scores, scale);
     round_values(scores, dtype);
     (sum.recip(), scale * max + sum.ln())
-}
-
-fn get_token_ranges(sequences: &Sequences) -> impl Iterator<Item = Range<usize>> {
-    sequences.host_offsets.array_windows().map(|&[start, end]| start as usize..end as usize)
 }
 
 fn slice_head(rows: Matrix<'_>, head: usize, head_dim: usize) -> Matrix<'_> {
@@ -55,7 +51,7 @@ struct SequenceRows {
 }
 
 fn list_sequences(attention: &Attention) -> Vec<SequenceRows> {
-    let ranges = get_token_ranges(attention.get_query_sequences()).zip(get_token_ranges(attention.sequences));
+    let ranges = attention.get_query_sequences().get_row_ranges().zip(attention.sequences.get_row_ranges());
     ranges.map(|(queries, keys)| SequenceRows { queries, keys }).collect()
 }
 

@@ -5,6 +5,8 @@
 
 mod activation;
 mod attention;
+mod channel_scan;
+mod convolution;
 mod cross_entropy;
 mod decision;
 mod decode;
@@ -15,8 +17,10 @@ mod elementwise;
 mod functions;
 mod head_norm;
 mod kv_cache;
+mod lanes;
 mod matmul;
 mod matrix;
+mod matrix_scan;
 mod memory;
 mod moe;
 mod norm;
@@ -25,13 +29,16 @@ mod packing;
 mod pair_kernel;
 mod parallel;
 mod pointwise;
+mod recurrence;
 mod rope;
 mod rows;
 mod sampling;
+mod selective_scan;
 mod system;
 #[cfg(test)]
 mod tests;
 mod tile_kernel;
+mod tiling;
 mod vector;
 
 use std::rc::Rc;
@@ -164,6 +171,18 @@ delegate_operations! {
     pointwise::backpropagate_pointwise: PointwiseGradient,
     head_norm::apply_head_norm: HeadNorm,
     head_norm::backpropagate_head_norm: HeadNormGradient,
+    convolution::apply_convolution: Convolution,
+    convolution::backpropagate_convolution: ConvolutionGradient,
+    convolution::apply_token_shift: TokenShift,
+    convolution::backpropagate_token_shift: TokenShiftGradient,
+    selective_scan::apply_selective_scan: SelectiveScan,
+    selective_scan::backpropagate_selective_scan: SelectiveScanGradient,
+    channel_scan::apply_channel_scan: ChannelScan,
+    channel_scan::backpropagate_channel_scan: ChannelScanGradient,
+    matrix_scan::apply_matrix_scan: MatrixScan,
+    matrix_scan::backpropagate_matrix_scan: MatrixScanGradient,
+    recurrence::apply_recurrence: Recurrence,
+    recurrence::backpropagate_recurrence: RecurrenceGradient,
     moe::route_tokens: RouteTokens,
     moe::dispatch_tokens: DispatchTokens,
     moe::combine_experts: CombineExperts,

@@ -97,6 +97,54 @@ impl Operations for CudaBackend {
         decision::compute_loss(self, arguments)
     }
 
+    fn apply_convolution(&self, _arguments: &Convolution) -> Result<()> {
+        anyhow::bail!("this operation has no CUDA kernel")
+    }
+
+    fn backpropagate_convolution(&self, _arguments: &ConvolutionGradient) -> Result<()> {
+        anyhow::bail!("this operation has no CUDA kernel")
+    }
+
+    fn apply_token_shift(&self, _arguments: &TokenShift) -> Result<()> {
+        anyhow::bail!("this operation has no CUDA kernel")
+    }
+
+    fn backpropagate_token_shift(&self, _arguments: &TokenShiftGradient) -> Result<()> {
+        anyhow::bail!("this operation has no CUDA kernel")
+    }
+
+    fn apply_selective_scan(&self, _arguments: &SelectiveScan) -> Result<()> {
+        anyhow::bail!("this operation has no CUDA kernel")
+    }
+
+    fn backpropagate_selective_scan(&self, _arguments: &SelectiveScanGradient) -> Result<()> {
+        anyhow::bail!("this operation has no CUDA kernel")
+    }
+
+    fn apply_channel_scan(&self, _arguments: &ChannelScan) -> Result<()> {
+        anyhow::bail!("this operation has no CUDA kernel")
+    }
+
+    fn backpropagate_channel_scan(&self, _arguments: &ChannelScanGradient) -> Result<()> {
+        anyhow::bail!("this operation has no CUDA kernel")
+    }
+
+    fn apply_matrix_scan(&self, _arguments: &MatrixScan) -> Result<()> {
+        anyhow::bail!("this operation has no CUDA kernel")
+    }
+
+    fn backpropagate_matrix_scan(&self, _arguments: &MatrixScanGradient) -> Result<()> {
+        anyhow::bail!("this operation has no CUDA kernel")
+    }
+
+    fn apply_recurrence(&self, _arguments: &Recurrence) -> Result<()> {
+        anyhow::bail!("this operation has no CUDA kernel")
+    }
+
+    fn backpropagate_recurrence(&self, _arguments: &RecurrenceGradient) -> Result<()> {
+        anyhow::bail!("this operation has no CUDA kernel")
+    }
+
     fn route_tokens(&self, arguments: &RouteTokens) -> Result<()> {
         moe::route_tokens(self, arguments)
     }

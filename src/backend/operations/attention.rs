@@ -67,8 +67,13 @@ impl Sequences {
         self.positions.row_count()
     }
 
+    /// Returns the rows of each sequence.
+    pub fn get_row_ranges(&self) -> impl Iterator<Item = Range<usize>> {
+        self.host_offsets.array_windows().map(|&[start, end]| start as usize..end as usize)
+    }
+
     pub fn get_max_length(&self) -> usize {
-        self.host_offsets.array_windows().map(|[start, end]| (end - start) as usize).max().unwrap_or(0)
+        self.get_row_ranges().map(|rows| rows.len()).max().unwrap_or(0)
     }
 }
 
