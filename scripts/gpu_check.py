@@ -20,10 +20,10 @@ from typing import Any, Literal
 
 REPOSITORY = Path(__file__).resolve().parent.parent
 PEERS_DIRECTORY = REPOSITORY / "benches/peers"
-WORKLOADS = ["opd", "rlcd", "rlcd-long", "opd-wide", "opd-smol", "opd-qwen", "opd-think"]
+WORKLOADS = ["opd", "rlcd", "rlcd-long", "pretrain", "opd-wide", "opd-smol", "opd-qwen", "opd-think"]
 # With the peers for which each has a target. These compile together; later ones compile when their turn comes.
 FIRST_COMPARISONS = {"opd": "tuned,eager", "rlcd": "tuned,eager", "opd-qwen": "tuned", "rlcd-long": "tuned,eager"}
-LATER_COMPARISONS = ["kernels", "opd-smol", "opd-wide", "opd-think"]
+LATER_COMPARISONS = ["pretrain", "kernels", "opd-smol", "opd-wide", "opd-think"]
 # A step takes seconds.
 WORKLOAD_FLAGS = {"opd-think": ["--steps", "1", "--warmup-steps", "1"]}
 REHEARSAL_SIZES = "--layers 1 --vocab-size 100 --batch-size 2 --prompt-length 5 --completion-length 2 --steps 1"

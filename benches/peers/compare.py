@@ -14,12 +14,20 @@ from pathlib import Path
 
 from processes import TIMEOUT, run_compilation_jobs, run_peer, run_retort
 from tables import print_comparison
-from workloads import JsonObject, get_job_name
+from workloads import JsonObject
 
 # The most timed steps of each peer. An eager step takes seconds even on a GPU.
 PEER_STEP_COUNTS = {"eager": 3, "tuned": 10, "trl": 3, "llama": 3}
 # The tuned peer of `kernels` is the fastest of several implementations, eager ones included.
-JOB_PEERS = {"opd": ["eager", "tuned", "trl", "llama"], "rlcd": ["eager", "tuned"], "kernels": ["tuned"]}
+JOB_PEERS = {
+    "opd": ["eager", "tuned", "trl", "llama"],
+    "rlcd": ["eager", "tuned"],
+    "pretrain": ["eager", "tuned"],
+    "sft": ["eager", "tuned"],
+    "dpo": ["eager"],
+    "zoo": ["eager"],
+    "kernels": ["tuned"],
+}
 # Compiled functions are per layer, and an encoder's first layer differs from the others.
 COMPILATION_FLAGS = {"--layers": "2", "--steps": "1", "--warmup-steps": "0"}
 
@@ -50,6 +58,10 @@ def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
     return parser.parse_known_args()
 
 
+def get_peers(workload_name: str) -> list[str]:
+    return JOB_PEERS[workload_name.partition("-")[0]]
+
+
 def is_gpu_report(report: JsonObject) -> bool:
     return report["device"] != "cpu" and not report["is_emulated"]
 
@@ -75,7 +87,7 @@ def compile_peers(arguments: argparse.Namespace, flags: list[str]) -> dict[str, 
     for flag in COMPILATION_FLAGS:
         parser.add_argument(flag)
     flags = parser.parse_known_args(flags)[1] + [f"{flag}={value}" for flag, value in COMPILATION_FLAGS.items()]
-    names = [name for name in arguments.workloads if name != "kernels"]
+    names = [name for name in arguments.workloads if name != "kernels" and "tuned" in get_peers(name)]
     reports = (run_retort(arguments.binary, name, flags, is_quiet=True) for name in names)
     requests = [
         create_request("tuned", report) for report in reports if "error" not in report and supports_tuned_peer(report)
@@ -84,7 +96,7 @@ def compile_peers(arguments: argparse.Namespace, flags: list[str]) -> dict[str, 
 
 
 def select_peers(report: JsonObject, requested_peers: list[str] | None) -> list[str]:
-    peers = JOB_PEERS[get_job_name(report["retort"]["workload"])]
+    peers = get_peers(report["retort"]["workload"]["name"])
     if requested_peers and len(peers) > 1:
         return [peer for peer in requested_peers if peer in peers]
     return peers if is_gpu_report(report) else peers[:1]

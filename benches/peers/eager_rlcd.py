@@ -4,8 +4,9 @@ from pathlib import Path
 
 import torch
 from eager_update import update_weights
+from item_steps import measure_training, replay_training
 from measurement import REPLAY_SETTINGS, Metrics, Settings, measure_matmul_rate
-from rlcd_steps import QUESTION_TYPE_COUNT, compute_loss, create_labels, measure_training, pad_rows, replay_training
+from rlcd_steps import QUESTION_TYPE_COUNT, compute_loss, create_labels, pad_rows
 from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint

@@ -1,12 +1,8 @@
-"""The labels, the objective and the steps of an rlcd workload, for any peer."""
+"""The labels and the objective of an rlcd workload, for any peer."""
 
-import json
-from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
-from measurement import Metrics, Settings, create_report, read_clock
 from torch import Tensor, nn
 from workloads import JsonObject
 
@@ -15,7 +11,6 @@ SCORE_TYPE = 1
 LOG_FLOOR = -9.21
 
 # Takes the token ids of each item.
-TrainOnItems = Callable[[list[Tensor]], Metrics]
 
 
 def pad_rows(rows: list[Any]) -> Tensor:
@@ -53,18 +48,3 @@ def compute_sampled_loss(logits: Tensor, labels: dict[str, Tensor], group_size: 
     rewards = compute_rewards(logits.detach() + noise, labels, LOG_FLOOR)
     advantages = (rewards - rewards.mean(0)) / rewards.std(0).clamp(min=1e-6)
     return -(advantages * (noise * logits).sum(-1)).mean()
-
-
-def measure_training(train_on_items: TrainOnItems, workload: JsonObject, settings: Settings) -> JsonObject:
-    steps = []
-    for _ in range(settings.warmup_step_count + settings.step_count):
-        token_ids = [torch.randint(workload["model"]["vocab_size"], (item["length"],)) for item in workload["items"]]
-        start = read_clock(settings.device)
-        metrics = train_on_items(token_ids)
-        steps.append({"seconds": read_clock(settings.device) - start, **metrics})
-    return create_report(steps, settings)
-
-
-def replay_training(train_on_items: TrainOnItems, directory: Path) -> list[Metrics]:
-    steps = json.loads((directory / "token_ids.json").read_text())
-    return [train_on_items([torch.tensor(row) for row in rows]) for rows in steps]

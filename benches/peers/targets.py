@@ -9,6 +9,7 @@ from pathlib import Path
 from workloads import JsonObject, get_family
 
 MAX_OPD_STEP_MILLISECONDS = 30
+PRETRAIN_KILOTOKENS_PER_SECOND = 165
 PEER_RATIOS = {
     "opd": {"eager": 25, "tuned": 3},
     **{name: {"tuned": 2} for name in ("opd-wide", "opd-smol", "opd-qwen", "opd-think")},
@@ -43,6 +44,10 @@ def list_workload_figures(report: JsonObject) -> Iterator[Figure]:
     name = report["workload"]["name"]
     if name == "opd":
         yield Figure("opd, ms a step", 1e3 * report["step_seconds"], MAX_OPD_STEP_MILLISECONDS, is_upper_bound=True)
+    if name == "pretrain":
+        yield Figure(
+            "pretrain, 1,000 tokens a second", report["tokens_per_second"] / 1e3, PRETRAIN_KILOTOKENS_PER_SECOND
+        )
     if name in DECODE_BANDWIDTH_PERCENTAGES:
         percentage = 100 * report["decode_bandwidth_share"]
         yield Figure(f"{name} decoding, % of bandwidth", percentage, DECODE_BANDWIDTH_PERCENTAGES[name])

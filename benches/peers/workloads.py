@@ -6,8 +6,9 @@ JsonObject = dict[str, Any]
 
 
 def get_job_name(workload: JsonObject) -> str:
-    """Returns opd, rlcd or kernels."""
-    return str(workload["name"]).partition("-")[0]
+    """Returns opd, rlcd, supervised or kernels."""
+    name = str(workload["name"]).partition("-")[0]
+    return "supervised" if name in ("pretrain", "sft", "dpo", "zoo") else name
 
 
 def get_completion_lengths(workload: JsonObject) -> list[int]:

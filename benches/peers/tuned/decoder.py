@@ -1,4 +1,4 @@
-"""A Llama, Qwen3 or top-1 Qwen3-MoE decoder with fused QKV and gate/up projections."""
+"""A Llama, Qwen2, Qwen3 or top-1 Qwen3-MoE decoder with fused QKV and gate/up projections."""
 
 import copy
 from collections.abc import Callable
@@ -53,7 +53,7 @@ def apply_mlp(weights: Weights, rows: Tensor) -> Tensor:
 def project_qkv(shape: Shape, weights: Weights, residual: Tensor, delta: Tensor) -> tuple[Tensor, Tensor]:
     residual = residual + delta
     normed = apply_rms_norm(residual, weights["attention_norm"], shape.epsilon)
-    return residual, functional.linear(normed, weights["qkv"])
+    return residual, functional.linear(normed, weights["qkv"], weights.get("qkv_bias"))
 
 
 def project_outputs(shape: Shape, weights: Weights, residual: Tensor, attended: Tensor) -> tuple[Tensor, Tensor]:
@@ -95,6 +95,9 @@ def read_layer(config: JsonObject, shape: Shape, read_tensor: ReadTensor, prefix
         "output": read_weight("self_attn.o_proj", width, sizes["q"]),
         "mlp_norm": read_weight("post_attention_layernorm", width),
     }
+    if config["model_type"] == "qwen2":
+        biases = [read_tensor(f"{prefix}.self_attn.{part}_proj.bias", (size,)) for part, size in sizes.items()]
+        weights["qkv_bias"] = torch.cat(biases)
     if config["model_type"].startswith("qwen3"):
         weights["query_norm"] = read_weight("self_attn.q_norm", shape.head_dim)
         weights["key_norm"] = read_weight("self_attn.k_norm", shape.head_dim)

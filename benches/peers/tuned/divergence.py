@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from tuned.compilation import compile_function
+from tuned.head import differentiate_head
 
 METRIC_NAMES = ("loss", "forward_kl", "reverse_kl", "top1_agreement")
 
@@ -32,7 +33,6 @@ def differentiate_divergence(
 differentiate_chunk = compile_function(differentiate_divergence)
 
 
-@torch.no_grad()
 def differentiate_heads(
     student: tuple[Tensor, Tensor], teacher: tuple[Tensor, Tensor], chunk_weights: Tensor, beta: float
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -40,15 +40,9 @@ def differentiate_heads(
 
     Each model is its head's (input, weight). `chunk_weights` is [chunk, row].
     """
-    hidden, head = student
-    hidden_gradient, head_gradient = torch.empty_like(hidden), torch.empty_like(head)
-    chunk_size, chunk_metrics = chunk_weights.shape[1], []
-    for index, row_weights in enumerate(chunk_weights):
-        rows = slice(index * chunk_size, (index + 1) * chunk_size)
-        logits = functional.linear(hidden[rows], head), functional.linear(teacher[0][rows], teacher[1])
-        metrics, logit_gradient = differentiate_chunk(*logits, row_weights.clone(), beta)
-        torch.mm(logit_gradient, head, out=hidden_gradient[rows])
-        head_gradient.addmm_(logit_gradient.T, hidden[rows], beta=1 if index else 0)
-        chunk_metrics.append(metrics)
-        del logits, logit_gradient
-    return torch.stack(chunk_metrics).sum(0), hidden_gradient, head_gradient
+
+    def differentiate_logits(logits: Tensor, rows: slice, row_weights: Tensor) -> tuple[Tensor, Tensor]:
+        return differentiate_chunk(logits, functional.linear(teacher[0][rows], teacher[1]), row_weights, beta)
+
+    results: tuple[Tensor, Tensor, Tensor] = differentiate_head(*student, chunk_weights, differentiate_logits)
+    return results

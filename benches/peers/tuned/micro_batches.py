@@ -1,4 +1,4 @@
-"""Packs the rows of a rollout into micro-batches of one shape, so that one compilation serves them all."""
+"""Packs the rows of a step into micro-batches of one shape, so that one compilation serves them all."""
 
 import math
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 from torch.nn import functional
-from workloads import JsonObject, get_completion_lengths
+from workloads import JsonObject
 
 from tuned.attention import Sequences
 
@@ -17,10 +17,15 @@ class Limits:
     activation_count: int = 24_000_000
     chunk_logit_count: int = 4096 * 151936
 
+    @classmethod
+    def for_replay(cls, config: JsonObject) -> "Limits":
+        """Small, so that a replay covers accumulation over micro-batches and chunks."""
+        return cls(activation_count=32 * config["hidden_size"], chunk_logit_count=8 * config["vocab_size"])
+
 
 @dataclass(frozen=True)
 class MicroBatch:
-    # Into the flattened rollout.
+    # Into the padded rows, flattened.
     token_indices: Tensor
     sequences: Sequences
     # Of the tokens that predict a completion's token.
@@ -29,9 +34,9 @@ class MicroBatch:
     chunk_weights: Tensor
 
 
-def create_micro_batches(workload: JsonObject, limits: Limits, device: torch.device) -> list[MicroBatch]:
-    prompt_length, config = workload["prompt_length"], workload["student"]
-    completion_lengths = get_completion_lengths(workload)
+def create_micro_batches(
+    config: JsonObject, prompt_length: int, completion_lengths: list[int], limits: Limits, device: torch.device
+) -> list[MicroBatch]:
     # The last token of a row predicts nothing.
     lengths = [prompt_length + length - 1 for length in completion_lengths]
     group_count = min(len(lengths), math.ceil(sum(lengths) * config["hidden_size"] / limits.activation_count))

@@ -31,8 +31,10 @@ class Trainer:
         self.student = create_decoder(workload, "student", settings, directory)
         self.teacher = create_decoder(workload, "teacher", settings, directory)
         self.optimizer = FlatAdamW(self.student.list_parameters(), workload["learning_rate"])
-        self.micro_batches = create_micro_batches(workload, limits, self.device)
         lengths = get_completion_lengths(workload)
+        self.micro_batches = create_micro_batches(
+            workload["student"], workload["prompt_length"], lengths, limits, self.device
+        )
         shape = (len(lengths), workload["prompt_length"] + max(lengths))
         self.token_ids = torch.randint(workload["student"]["vocab_size"], shape, device=self.device)
         self.metrics = torch.zeros(len(METRIC_NAMES), device=self.device)
@@ -130,7 +132,5 @@ def run_compilation_job(workload: JsonObject, settings: Settings, job: str) -> N
 
 def replay_steps(workload: JsonObject, directory: Path) -> list[Metrics]:
     set_up_device(REPLAY_SETTINGS.device)
-    # Small, so that a replay covers accumulation over micro-batches and chunks.
-    config = workload["student"]
-    limits = Limits(activation_count=32 * config["hidden_size"], chunk_logit_count=8 * config["vocab_size"])
+    limits = Limits.for_replay(workload["student"])
     return replay_training(Trainer(workload, REPLAY_SETTINGS, limits, directory).train_on_sequences, directory)

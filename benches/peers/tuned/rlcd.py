@@ -4,8 +4,9 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
+from item_steps import measure_training, replay_training
 from measurement import REPLAY_SETTINGS, Metrics, Settings
-from rlcd_steps import compute_loss, create_labels, measure_training, replay_training
+from rlcd_steps import compute_loss, create_labels
 from torch import Tensor
 from workloads import JsonObject
 
