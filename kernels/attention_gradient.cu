@@ -11,7 +11,7 @@ __device__ float compute_row_dot(const HeadRows<const T>& gradients, const HeadR
     constexpr int kLength = kPacketLength<T>;
     const bool is_valid = position < outputs.length;
     float dot = 0.0f;
-#pragma unroll
+#pragma unroll(Tiles::kIsLong ? 4 : Tiles::kHeadDim)
     for (int first_column = 0; first_column < Tiles::kHeadDim; first_column += 4 * kLength) {
         const int column = first_column + get_lane_index() % 4 * kLength;
         const auto gradient = Packet<T>::load_if(is_valid, gradients.get_row(position) + column);

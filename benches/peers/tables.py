@@ -30,6 +30,8 @@ def print_kernels(kernels: list[JsonObject], peer_kernels: list[JsonObject]) -> 
         line = f"{ours['case']:66}{ours['operation']:26}{ours['microseconds']:10.1f} us"
         if "error" in theirs:
             print(f"{line}  failed: {theirs['error'].splitlines()[0]}")
+        elif "skip_reason" in theirs:
+            print(f"{line}  {theirs['skip_reason']}")
         else:
             ratio = f"{theirs['ratio']:.2f}x" if "ratio" in theirs else ""
             print(f"{line}{1e6 * theirs['seconds']:10.1f} us{ratio:>8}  {theirs['implementation']}", flush=True)

@@ -47,7 +47,7 @@ struct ResidentRows<Tiles, kIsCached, float> {
     // Returns rows * tile^T.
     __device__ Scores<Tiles> multiply_transposed(const float* tile) const {
         Scores<Tiles> scores;
-#pragma unroll 4
+#pragma unroll(Tiles::kHeadDim > 64 ? 2 : 4)
         for (int inner = 0; inner < Tiles::kHeadDim; inner += kQuadLength) {
             scores.for_each([&](float& score, int row, int column) {
                 const auto left = Quad<float>::load(rows + scores.get_row(row) * Tiles::kRowStride + inner);

@@ -208,7 +208,8 @@ __device__ void for_each_tile_packet(uint32_t thread, Visit visit) {
     constexpr int kLength = kPacketLength<typename Tiles::T>;
     constexpr int kLaneCount = Tiles::kHeadDim / kLength % 8 == 0 ? 8 : 4, kRowStep = kThreadCount / kLaneCount;
     static_assert(kRowCount % kRowStep == 0 && Tiles::kHeadDim % (kLaneCount * kLength) == 0);
-#pragma unroll
+    // On sm_75 a copy passes through registers, which would not hold all rows of a long head.
+#pragma unroll(Tiles::kIsFloat&& Tiles::kIsLong ? 1 : kRowCount)
     for (int row = 0; row < kRowCount; row += kRowStep) {
 #pragma unroll
         for (int column = 0; column < Tiles::kHeadDim; column += kLaneCount * kLength) {

@@ -20,6 +20,8 @@ from tuned.compilation import GraphedFunction, set_up_device
 from tuned.operations import Operation, Operations
 
 CALLS_PER_GRAPH = 10
+# PyTorch has no kernel for these. The zoo's workloads compare them as parts of a model.
+SCAN_FAMILIES = ("convolution", "token_shift", "selective_scan", "channel_scan", "matrix_scan", "recurrence")
 
 ROWS = r"(?P<row_count>\d+)x(?P<size>\d+)"
 PRODUCT = r"(?P<row_count>\d+)x(?P<input_size>\d+)-to-(?P<output_size>\d+)"
@@ -34,6 +36,8 @@ CASES: dict[str, Callable[..., Operations]] = {
         streaming_cases.create_norm
     ),
     rf"rope/{HEADS}(?P<has_norm>-norm)?": streaming_cases.create_rope_operations,
+    r"head_norm/(?P<row_count>\d+)x(?P<head_count>\d+)x(?P<head_dim>\d+)"
+    r"-((?P<is_l2>l2)|shared|(?P<is_separate>separate))": (streaming_cases.create_head_norm),
     rf"(swi|(?P<is_gelu>ge))glu/{ROWS}{AMPLITUDE}": streaming_cases.create_gate,
     rf"activation/(relu|(?P<is_gelu>gelu))-{ROWS}{DROPOUT}": streaming_cases.create_activation,
     r"moe/experts(?P<expert_count>\d+)-top(?P<top_k>\d+)-(?P<token_count>\d+)x(?P<size>\d+)-normalized": (
@@ -98,6 +102,8 @@ def measure_operation(operation: Operation, ours: JsonObject, device: torch.devi
 def measure_case(kernels: list[JsonObject], settings: Settings) -> JsonObject:
     """Returns a result for each operation."""
     case = kernels[0]["case"]
+    if get_family(case) in SCAN_FAMILIES:
+        return {"skip_reason": "compared by the zoo's workloads"}
     if error := settings.failed_jobs.get(get_family(case)):
         raise RuntimeError(f"compilation failed: {error}")
     operations = create_operations(case, settings)

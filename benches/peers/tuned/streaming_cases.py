@@ -8,7 +8,7 @@ from rlcd_steps import compute_loss, compute_sampled_loss, create_labels
 from torch import Tensor
 from torch.nn import functional
 
-from tuned.decoder import apply_swiglu, encode_positions
+from tuned.decoder import apply_rms_norm, apply_swiglu, encode_positions
 from tuned.divergence import differentiate_divergence
 from tuned.encoder import apply_geglu
 from tuned.layers import create_rope
@@ -67,6 +67,16 @@ def create_rope_operations(
     passes = create_passes(encode_both, *heads, *gains)
     # PyTorch keeps its input for the backward pass, where retort, which works in place, copies it.
     return passes | {"training forward": passes["forward"]}
+
+
+def create_head_norm(
+    settings: Settings, row_count: int, head_count: int, head_dim: int, is_l2: bool, is_separate: bool
+) -> Operations:
+    heads = create_operand(settings, row_count, head_count, head_dim).requires_grad_()
+    if is_l2:
+        return create_passes(lambda heads: functional.normalize(heads, dim=-1), heads)
+    gain = create_operand(settings, head_count if is_separate else 1, head_dim).requires_grad_()
+    return create_passes(lambda heads, gain: apply_rms_norm(heads, gain, EPSILON), heads, gain)
 
 
 def create_gate(settings: Settings, row_count: int, size: int, is_gelu: bool) -> Operations:
