@@ -17,6 +17,8 @@ pub enum Purpose {
     Mixup = 11,
     SampledTargets = 12,
     AdapterDropout = 13,
+    ModelDropout = 20,
+    RouterJitter = 21,
 }
 
 /// The key of one random stream.

@@ -73,6 +73,16 @@ pub struct DecoderWeights {
     pub final_norm: Tensor,
     /// The same view as `embedding` if they are tied.
     pub head: Tensor,
+    /// A zoo model has these instead of `layers`: its linear layers by ascending offset, and its other parameters.
+    pub linears: Vec<Linear>,
+    pub tensors: Vec<Tensor>,
+}
+
+impl DecoderWeights {
+    /// Returns every linear layer but the head, by ascending offset.
+    pub fn list_linears(&mut self) -> impl Iterator<Item = &mut Linear> {
+        self.layers.iter_mut().flat_map(LayerWeights::list_linears).chain(&mut self.linears)
+    }
 }
 
 /// One layer's keys and values: operands of [row_count * kv_head_count * capacity, head_dim].

@@ -32,8 +32,9 @@ pub struct DeviceInfo {
 /// The sizes of a model that a backend may limit.
 pub struct ModelSizes {
     pub hidden_size: usize,
-    pub head_dim: usize,
-    /// The sizes of its MLPs, each with its config key.
+    /// That of attention, if the model has any.
+    pub head_dim: Option<usize>,
+    /// The sizes of its MLPs and other inner rows, each with its config key.
     pub mlp_sizes: Vec<(&'static str, usize)>,
     /// The number of experts, and of those that a token uses.
     pub expert_counts: Option<(usize, usize)>,

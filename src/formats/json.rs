@@ -16,7 +16,27 @@ pub fn read_text(path: &Path) -> Result<String> {
 }
 
 pub fn read_object(path: &Path) -> Result<JsonObject> {
-    serde_json::from_str(&read_text(path)?).with_context(|| format!("{} is not a JSON object", path.display()))
+    let text = read_text(path)?;
+    let object = serde_json::from_str(&text).or_else(|error| serde_json::from_str(&wrap_infinities(&text)).or(Err(error)));
+    object.with_context(|| format!("{} is not a JSON object", path.display()))
+}
+
+/// transformers 4 writes Python's bare `Infinity`, which is not JSON. This is the form that transformers 5 writes.
+fn wrap_infinities(text: &str) -> String {
+    let (mut is_in_string, mut is_escaped) = (false, false);
+    let parts = text.split_inclusive(['"', '\\']).map(|part| {
+        let result = if is_in_string { part.to_owned() } else { part.replace("Infinity", r#"{"__float__": "Infinity"}"#) };
+        let is_last_escaped = is_escaped && part.len() == 1;
+        is_in_string ^= part.ends_with('"') && !is_last_escaped;
+        is_escaped = part.ends_with('\\') && !is_last_escaped;
+        result
+    });
+    parts.collect()
+}
+
+/// Reads a number, or an infinity in the form that `read_object` gives it.
+pub fn read_float(value: &serde_json::Value) -> Option<f64> {
+    value.as_f64().or_else(|| (value.get("__float__")? == "Infinity").then_some(f64::INFINITY))
 }
 
 /// Reads an optional file: an absent one is an empty object.

@@ -40,7 +40,7 @@ impl<'a> MemoryBudget<'a> {
 
     /// The router loss is defined per micro-batch, so a split would change it.
     fn is_splittable(&self) -> bool {
-        self.config.moe.as_ref().is_none_or(|moe| moe.aux_loss_coefficient == 0.0)
+        self.config.moe.as_ref().is_none_or(|moe| moe.aux_loss_coefficient == 0.0 && moe.z_loss_coefficient == 0.0)
     }
 
     /// As `Device::split_to_fit`, for a micro-batch of `count` sequences of `length` tokens.

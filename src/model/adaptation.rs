@@ -8,19 +8,18 @@ use super::adapter::StoredAdapter;
 use super::batch::PackedBatch;
 use super::config::DecoderConfig;
 use super::decoder::{Decoder, TrainableDecoder};
+use super::dropout::NoiseSource;
 use super::layout::{Parameter, ViewCursor};
 use super::low_rank;
 use super::parameters::{TrainableParameters, allocate_zeros};
 use crate::backend::DType::F32;
-use crate::backend::decode::{DecoderWeights, LayerWeights, Linear, LowRank};
-use crate::backend::operations::{DropoutRow, MapElements};
+use crate::backend::decode::{DecoderWeights, Linear, LowRank};
+use crate::backend::operations::MapElements;
 use crate::backend::{Device, Tensor};
-use crate::random::{Purpose, RandomKey};
+use crate::random::Purpose;
 
 pub(super) struct Adaptation {
     dropout: f32,
-    /// The seed and the step of the masks.
-    dropout_source: Cell<(u64, u32)>,
     /// The decoder with its adapters merged into copies of their weights, and the workspace of merging.
     merged: Option<(Decoder, Tensor)>,
 }
@@ -42,7 +41,10 @@ impl TrainableDecoder {
         (adapter, usage): (Option<&StoredAdapter>, AdapterUsage),
         read_parameter: impl FnMut(&Parameter) -> Result<Vec<f32>>,
     ) -> Result<Self> {
-        let Some(adapter) = adapter else { return Self::load(device, config, max_length, read_parameter) };
+        let noise_source = Cell::new(usage.has_dropout.then(NoiseSource::default));
+        let Some(adapter) = adapter else {
+            return Ok(Self { noise_source, ..Self::load(device, config, max_length, read_parameter)? });
+        };
         let (mut decoder, layout) = (Decoder::load(device, config, max_length, read_parameter)?, &adapter.layout);
         let mut parameters = TrainableParameters::load(device, layout.clone(), 0..layout.element_count, |tensor| {
             adapter.read_parameter(tensor)
@@ -54,7 +56,7 @@ impl TrainableDecoder {
         let (mut factors, mut factor_gradients) =
             (ViewCursor::new(layout, &parameters.operands), ViewCursor::new(layout, &parameters.gradient));
         let (mut targets, mut workspace_size) = (adapter.targets.iter().zip(0..).peekable(), 0);
-        for linear in decoder.weights.layers.iter_mut().flat_map(LayerWeights::list_linears) {
+        for linear in decoder.weights.list_linears() {
             // A fused weight is a range of the flat buffer, and each target is a range of its rows.
             let start = (linear.weight.address() - decoder.operands.address()) as usize / device.dtype().get_size();
             let (end, adapters) = (start + linear.weight.element_count(), linear.adapters.insert(Vec::new()));
@@ -79,16 +81,10 @@ impl TrainableDecoder {
             anyhow::Ok((decoder.replace_weights(weights), device.allocate(device.dtype(), 1, workspace_size)?))
         };
         let adaptation = Some(Adaptation {
-            dropout: if usage.has_dropout { adapter.config.dropout } else { 0.0 },
-            dropout_source: Cell::default(),
+            dropout: adapter.config.dropout,
             merged: merged_weights.map(merge).transpose()?,
         });
-        Ok(Self { decoder, parameters, gradients, recomputes_layers: false, adaptation })
-    }
-
-    /// Selects the dropout masks of the next passes.
-    pub fn start_step(&self, seed: u64, step: usize) {
-        self.adaptation.as_ref().inspect(|adaptation| adaptation.dropout_source.set((seed, step as u32)));
+        Ok(Self { decoder, parameters, gradients, recomputes_layers: false, adaptation, noise_source })
     }
 
     fn get_merged(&self) -> Option<&(Decoder, Tensor)> {
@@ -115,18 +111,11 @@ impl TrainableDecoder {
 
     /// Returns the decoder with the dropout masks of `batch`, if it has any.
     pub(super) fn add_dropout(&self, device: &Device, batch: &PackedBatch) -> Result<Option<Decoder>> {
-        let Some(adaptation) = self.adaptation.as_ref().filter(|adaptation| adaptation.dropout > 0.0) else {
-            return Ok(None);
-        };
-        let (seed, step) = adaptation.dropout_source.get();
-        let rows = batch.sequences.host_offsets.array_windows().flat_map(|&[start, end]| {
-            // A sequence's tokens identify it in any batch.
-            let checksum = crc32c::crc32c(bytemuck::cast_slice(&batch.host_token_ids[start as usize..end as usize]));
-            let key = RandomKey::derive(seed, Purpose::AdapterDropout, step, checksum, 0);
-            (0..end - start).map(move |position| DropoutRow { key, position, padding: 0 })
-        });
-        let (rows, mut weights) = (device.upload_rows(&rows.collect::<Vec<_>>())?, self.decoder.weights.clone());
-        for linear in weights.layers.iter_mut().flat_map(LayerWeights::list_linears) {
+        let adaptation = self.adaptation.as_ref().filter(|adaptation| adaptation.dropout > 0.0);
+        let Some((adaptation, source)) = adaptation.zip(self.noise_source.get()) else { return Ok(None) };
+        let rows = source.upload_rows(device, batch, Purpose::AdapterDropout)?;
+        let mut weights = self.decoder.weights.clone();
+        for linear in weights.list_linears() {
             linear
                 .adapters
                 .iter_mut()
@@ -139,13 +128,13 @@ impl TrainableDecoder {
 
 /// Returns each linear layer of `adapted` that has an adapter, after the same layer of `copies`.
 fn pair_adapted_linears<'a>(copies: &'a mut DecoderWeights, adapted: &DecoderWeights) -> Vec<(&'a mut Linear, Linear)> {
-    let linears = adapted.layers.iter().flat_map(|layer| layer.clone().list_linears().map(|linear| linear.clone()));
-    let pairs = copies.layers.iter_mut().flat_map(LayerWeights::list_linears).zip(linears);
+    let mut adapted = adapted.clone();
+    let pairs = copies.list_linears().zip(adapted.list_linears().map(|linear| linear.clone()));
     pairs.filter(|(_, linear)| linear.adapters.as_ref().is_some_and(|adapters| !adapters.is_empty())).collect()
 }
 
-/// The fused norm kernels always add to their weights' gradients, so those share one row that nothing reads. Every
-/// other gradient is empty, which any operation rejects.
+/// The fused norm kernels always add to their weights' gradients, so those share one row that nothing reads. A zoo
+/// model's `tensors` have an unread gradient each. Every other gradient is empty, which any operation rejects.
 fn create_frozen_gradients(device: &Device, weights: &DecoderWeights) -> Result<DecoderWeights> {
     let unread = allocate_zeros(device, F32, weights.final_norm.element_count().max(2 * weights.heads.head_dim))?;
     let discard = |norm: &mut Tensor| {
@@ -155,7 +144,11 @@ fn create_frozen_gradients(device: &Device, weights: &DecoderWeights) -> Result<
     for layer in &mut gradients.layers {
         [&mut layer.attention_norm, &mut layer.mlp_norm].into_iter().chain(&mut layer.qk_norm).for_each(discard);
         layer.router.iter_mut().for_each(|router| router.weight = empty.clone());
-        layer.list_linears().into_iter().for_each(|linear| *linear = Linear::new(empty.clone(), None));
+    }
+    gradients.list_linears().for_each(|linear| *linear = Linear::new(empty.clone(), None));
+    for tensor in &mut gradients.tensors {
+        let (row_count, column_count) = (tensor.row_count(), tensor.column_count());
+        *tensor = allocate_zeros(device, F32, row_count * column_count)?.reshape(row_count, column_count);
     }
     discard(&mut gradients.final_norm);
     Ok(DecoderWeights { embedding: empty.clone(), head: empty, ..gradients })

@@ -8,6 +8,7 @@ use rayon::prelude::*;
 use serde::Serialize;
 
 use super::adapter_config::{AdapterConfig, create_config, parse_config};
+use super::config::DecoderConfig;
 use super::layout::{Parameter, ParameterLayout};
 use super::stored::{RangeReader, SaveOptions, check_tensors, read_finite_range, write_tensor_file};
 use crate::formats::json::{self, JsonObject};
@@ -60,16 +61,22 @@ fn matches_suffix(weight: &Parameter, suffix: &str) -> bool {
 }
 
 impl StoredAdapter {
-    /// Returns `None` unless `settings` select LoRA. `base` is the layout of the model `base_name`.
+    /// Returns `None` unless `settings` select LoRA. `base` is the config of the model `base_name`.
     pub fn open(
         settings: &AdapterSettings,
-        base: &ParameterLayout,
+        base: &DecoderConfig,
         base_name: &str,
         seed: u64,
     ) -> Result<Option<Self>> {
-        let is_projection =
-            |weight: &&Parameter| weight.name.ends_with("_proj.weight") && !weight.name.contains(".experts.");
-        let mut targets: Vec<_> = base.parameters.iter().filter(is_projection).cloned().collect();
+        let mut targets = ParameterLayout::new(base).parameters;
+        targets.retain(|Parameter { name, .. }| match &base.network {
+            Some(network) => network.adaptable_names.contains(name),
+            None => name.ends_with("_proj.weight") && !name.contains(".experts."),
+        });
+        ensure!(
+            !targets.is_empty() || !settings.is_enabled(),
+            "LoRA adapts linear modules, and the layers of {base_name} have none; train all its weights instead"
+        );
         let (mut config_json, file) = match (&settings.adapter, settings.lora_rank) {
             (Some(directory), _) => {
                 let config_json = json::read_object(&Path::new(directory).join(ADAPTER_CONFIG_NAME))?;

@@ -27,11 +27,11 @@ impl<'a> AttentionSettings<'a> {
         Self { heads: rope.heads, sequences: rope.sequences, mask, rope: Some(rope), dropout: None, selection: None }
     }
 
-    fn create_arguments(self, saved: &'a AttentionActivations) -> Attention<'a> {
+    fn create_arguments(self, saved: &'a HeadActivations) -> Attention<'a> {
         let Self { heads, sequences, mask, dropout, selection, .. } = self;
-        let AttentionActivations { qkv, log_sum_exp, context, selected, .. } = saved;
-        let queries = selected.as_ref().zip(selection);
-        let queries = queries.map(|(selected, (_, sequences))| SeparateQueries { rows: &selected.queries, sequences });
+        let HeadActivations { qkv, queries, log_sum_exp, context, .. } = saved;
+        let queries = queries.as_ref().zip(selection);
+        let queries = queries.map(|(rows, (_, sequences))| SeparateQueries { rows, sequences });
         Attention { output: context, log_sum_exp, qkv, queries, heads, sequences, mask, dropout }
     }
 
@@ -47,17 +47,19 @@ impl<'a> AttentionSettings<'a> {
 
 pub struct AttentionActivations {
     input: Tensor,
+    selected_input: Option<Tensor>,
+    pub heads: HeadActivations,
+}
+
+/// The activations between the two projections.
+pub struct HeadActivations {
     raw_qk: Option<Tensor>,
     /// After RoPE.
     pub qkv: Tensor,
-    selected: Option<SelectedActivations>,
+    /// Those of `AttentionSettings::selection`.
+    queries: Option<Tensor>,
     log_sum_exp: Tensor,
-    context: Tensor,
-}
-
-struct SelectedActivations {
-    input: Tensor,
-    queries: Tensor,
+    pub context: Tensor,
 }
 
 /// Only the activations of a pass with `is_training` can be given to `backward`.
@@ -68,29 +70,64 @@ pub fn forward(
     input: Tensor,
     is_training: bool,
 ) -> Result<(Tensor, AttentionActivations)> {
-    let (qkv, selected) = match settings.selection {
-        None => (linear::forward(device, &layer.qkv, &input, None)?, None),
+    let (qkv, queries, selected_input) = match settings.selection {
+        None => (linear::forward(device, &layer.qkv, &input, None)?, None, None),
         Some((selection, _)) => {
             let [query_layer, kv_layer] = &settings.split_projection(&layer.qkv);
             let selected_input = selection.select(device, input.clone())?;
             let queries = linear::forward(device, query_layer, &selected_input, None)?;
-            (
-                linear::forward(device, kv_layer, &input, None)?,
-                Some(SelectedActivations { input: selected_input, queries }),
-            )
+            (linear::forward(device, kv_layer, &input, None)?, Some(queries), Some(selected_input))
         }
     };
-    let (heads, query_count) = (settings.heads, selected.as_ref().map_or(&qkv, |rows| &rows.queries).row_count());
-    let keeps_raw_qk = is_training && layer.qk_norm.is_some();
+    let heads = run_heads(device, settings, qkv, queries, is_training)?;
+    let output = linear::forward(device, &layer.output, &heads.context, None)?;
+    Ok((output, AttentionActivations { input, selected_input, heads }))
+}
+
+/// QK-norm, RoPE and attention.
+pub fn run_heads(
+    device: &Device,
+    settings: AttentionSettings,
+    qkv: Tensor,
+    queries: Option<Tensor>,
+    is_training: bool,
+) -> Result<HeadActivations> {
+    let (heads, query_count) = (settings.heads, queries.as_ref().unwrap_or(&qkv).row_count());
+    let keeps_raw_qk = is_training && settings.rope.is_some_and(|rope| rope.norm_weights.is_some());
     let raw_qk = keeps_raw_qk.then(|| device.allocate_activation(query_count, heads.qk_size())).transpose()?;
     if let Some(inputs) = settings.rope {
         device.apply_rope(&Rope { qkv: &qkv, raw_qk: raw_qk.as_ref(), inputs })?;
     }
     let context = device.allocate_activation(query_count, heads.query_size())?;
     let log_sum_exp = device.allocate_scratch(DType::F32, heads.head_count, query_count)?;
-    let saved = AttentionActivations { input, raw_qk, qkv, selected, log_sum_exp, context };
-    device.apply_attention(&settings.create_arguments(&saved))?;
-    Ok((linear::forward(device, &layer.output, &saved.context, None)?, saved))
+    let saved = HeadActivations { raw_qk, qkv, queries, log_sum_exp, context };
+    device.apply_attention(&settings.create_arguments(&saved)).map(|()| saved)
+}
+
+/// The backward pass of `run_heads`: returns the gradients of `qkv` and of `queries`.
+pub fn backpropagate_heads(
+    device: &Device,
+    settings: AttentionSettings,
+    saved: &HeadActivations,
+    context_gradient: &Tensor,
+    norm_weight_gradients: Option<&Tensor>,
+) -> Result<(Tensor, Option<Tensor>)> {
+    let allocate_like =
+        |tensor: &Tensor| device.allocate_scratch(tensor.dtype(), tensor.row_count(), tensor.column_count());
+    let qkv_gradient = &allocate_like(&saved.qkv)?;
+    let query_gradient = saved.queries.as_ref().map(allocate_like).transpose()?;
+    device.backpropagate_attention(&AttentionGradient {
+        qkv_gradient,
+        query_gradient: query_gradient.as_ref(),
+        row_dots: &allocate_like(&saved.log_sum_exp)?,
+        output_gradient: context_gradient,
+        forward: settings.create_arguments(saved),
+    })?;
+    if let Some(inputs) = settings.rope {
+        let raw_qk = saved.raw_qk.as_ref();
+        device.backpropagate_rope(&RopeGradient { qkv_gradient, norm_weight_gradients, raw_qk, inputs })?;
+    }
+    Ok((qkv_gradient.clone(), query_gradient))
 }
 
 /// Returns the gradient of the input. With `is_input_residual`, the input is also added to the output, and the
@@ -103,31 +140,19 @@ pub fn backward(
     output_gradient: Tensor,
     is_input_residual: bool,
 ) -> Result<Tensor> {
-    let allocate_like =
-        |tensor: &Tensor| device.allocate_scratch(tensor.dtype(), tensor.row_count(), tensor.column_count());
-    let context_gradient = &allocate_like(&saved.context)?;
+    let context = &saved.heads.context;
+    let context_gradient = &device.allocate_activation(context.row_count(), context.column_count())?;
     let output_layer = (&layer.output, &gradients.output);
-    linear::backward_into(device, context_gradient, output_layer, &saved.context, &output_gradient, None)?;
-    let qkv_gradient = &allocate_like(&saved.qkv)?;
-    let query_gradient = saved.selected.as_ref().map(|selected| allocate_like(&selected.queries)).transpose()?;
-    device.backpropagate_attention(&AttentionGradient {
-        qkv_gradient,
-        query_gradient: query_gradient.as_ref(),
-        row_dots: &allocate_like(&saved.log_sum_exp)?,
-        output_gradient: context_gradient,
-        forward: settings.create_arguments(&saved),
-    })?;
-    if let Some(inputs) = settings.rope {
-        let (norm_weight_gradients, raw_qk) = (gradients.qk_norm.as_ref(), saved.raw_qk.as_ref());
-        device.backpropagate_rope(&RopeGradient { qkv_gradient, norm_weight_gradients, raw_qk, inputs })?;
-    }
+    linear::backward_into(device, context_gradient, output_layer, context, &output_gradient, None)?;
+    let (ref qkv_gradient, query_gradient) =
+        backpropagate_heads(device, settings, &saved.heads, context_gradient, gradients.qk_norm.as_ref())?;
     let projection = (&layer.qkv, &gradients.qkv);
-    match (settings.selection, saved.selected, query_gradient) {
-        (Some((selection, _)), Some(selected), Some(query_gradient)) => {
+    match (settings.selection, saved.selected_input, query_gradient) {
+        (Some((selection, _)), Some(selected_input), Some(query_gradient)) => {
             let ([query_layer, kv_layer], [query_gradients, kv_gradients]) =
                 &(settings.split_projection(&layer.qkv), settings.split_projection(&gradients.qkv));
             let gradient =
-                linear::backward(device, (query_layer, query_gradients), selected.input, &query_gradient, None)?;
+                linear::backward(device, (query_layer, query_gradients), selected_input, &query_gradient, None)?;
             let gradient = selection.expand(device, gradient)?;
             linear::backward_onto(device, gradient, (kv_layer, kv_gradients), &saved.input, qkv_gradient)
         }

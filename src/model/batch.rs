@@ -15,8 +15,8 @@ pub fn gather_rows(device: &Device, dtype: DType, input: &Tensor, indices: &Tens
 /// Token sequences, packed on the device.
 pub struct PackedBatch {
     pub(super) host_token_ids: Vec<u32>,
-    token_ids: Tensor,
-    pub(super) sequences: Sequences,
+    pub(crate) token_ids: Tensor,
+    pub(crate) sequences: Sequences,
     /// Other tokens of the same lengths, and their share in each embedding.
     pub mixture: Option<(Box<PackedBatch>, f64)>,
 }

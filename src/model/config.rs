@@ -1,8 +1,12 @@
 //! The sizes and options that distinguish the members of the decoder family.
 
+use std::sync::Arc;
+
 use anyhow::Result;
 
-use crate::backend::operations::HeadLayout;
+use super::layout::HEAD_NAME;
+use super::zoo::Network;
+use crate::backend::operations::{HeadLayout, ScanSizes};
 use crate::backend::{DType, Device, Tensor};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -20,6 +24,10 @@ pub struct DecoderConfig {
     pub is_tied: bool,
     pub rope: RopeConfig,
     pub moe: Option<MoeConfig>,
+    /// What every tensor name but the head's starts with, unless `network` is present.
+    pub name_prefix: &'static str,
+    /// The layers of a zoo model, which replace the decoder's. Sizes that they do not use are 0.
+    pub network: Option<Arc<Network>>,
 }
 
 /// The rotary embedding, with any scaling already applied.
@@ -45,7 +53,10 @@ impl RopeConfig {
 
     pub fn upload_table(&self, device: &Device, position_count: usize) -> Result<Tensor> {
         let table = device.allocate(DType::F32, position_count, 2 * self.frequencies.len())?;
-        device.upload(&table, &self.create_table(position_count)).map(|()| table)
+        if !self.frequencies.is_empty() {
+            device.upload(&table, &self.create_table(position_count))?;
+        }
+        Ok(table)
     }
 }
 
@@ -57,6 +68,8 @@ pub struct MoeConfig {
     /// `norm_topk_prob`.
     pub is_normalized: bool,
     pub aux_loss_coefficient: f32,
+    /// Only in a zoo model.
+    pub z_loss_coefficient: f32,
     /// Qwen3-MoE averages the routing statistics over layers; MiniMind sums a loss per layer.
     pub is_aux_loss_pooled: bool,
     /// The layers that have experts, ascending and not empty.
@@ -64,6 +77,20 @@ pub struct MoeConfig {
 }
 
 impl DecoderConfig {
+    /// Returns the number of attention layers, each of which has a KV cache.
+    pub fn get_cache_count(&self) -> usize {
+        self.network.as_ref().map_or(self.layer_count, |network| network.cache_count)
+    }
+
+    /// Returns the operations that carry a recurrent state.
+    pub fn get_scans(&self) -> &[ScanSizes] {
+        self.network.as_ref().map_or(&[], |network| &network.scans)
+    }
+
+    pub fn get_head_name(&self) -> &'static str {
+        self.network.as_ref().map_or(HEAD_NAME, |network| network.definition.names.head)
+    }
+
     /// Returns the MoE settings if this layer has experts.
     pub fn get_layer_moe(&self, layer_index: usize) -> Option<&MoeConfig> {
         self.moe.as_ref().filter(|moe| moe.layer_indices.contains(&layer_index))

@@ -7,6 +7,7 @@ use serde_json::Value;
 
 use super::config::{DecoderConfig, MoeConfig};
 use super::rope_scaling::{check_full_rotary, parse_rope};
+use super::zoo::{self, Definition};
 use crate::backend::operations::HeadLayout;
 use crate::formats::json::{JsonObject, abbreviate_value};
 
@@ -16,8 +17,8 @@ pub(super) const MAX_HIDDEN_SIZE: usize = 1 << 17;
 pub(super) const MAX_INTERMEDIATE_SIZE: usize = 1 << 20;
 pub(super) const MAX_LAYER_COUNT: usize = 512;
 pub(super) const MAX_HEAD_COUNT: usize = 1024;
-const MAX_HEAD_DIM: usize = 1024;
-const MAX_EXPERT_COUNT: usize = 1024;
+pub(super) const MAX_HEAD_DIM: usize = 1024;
+pub(super) const MAX_EXPERT_COUNT: usize = 1024;
 
 /// The keys that a config may lack and that still have an effect, for detecting a misspelled override.
 const OPTIONAL_KEYS: [&str; 25] = [
@@ -65,9 +66,7 @@ impl Family {
             "qwen2" => Self::Qwen2,
             "qwen3" => Self::Qwen3,
             "qwen3_moe" => Self::Qwen3Moe,
-            other => {
-                bail!("model_type {other:?} is not supported; expected minimind, llama, qwen2, qwen3 or qwen3_moe")
-            }
+            other => bail!(zoo::explain_rejection(other)),
         })
     }
 }
@@ -81,7 +80,7 @@ impl<'a> Fields<'a> {
         self.0.get(key).filter(|value| !value.is_null())
     }
 
-    fn convert<T>(self, key: &str, expected: &str, convert: impl Fn(&'a Value) -> Option<T>) -> Result<Option<T>> {
+    pub fn convert<T>(self, key: &str, expected: &str, convert: impl Fn(&'a Value) -> Option<T>) -> Result<Option<T>> {
         let describe = |value| format!("{key} is {}; expected {expected}", abbreviate_value(value));
         self.get_value(key).map(|value| convert(value).with_context(|| describe(value))).transpose()
     }
@@ -117,9 +116,23 @@ impl<'a> Fields<'a> {
 
 /// Applies `--set` overrides, also to the other spelling of a key. Returns a notice for each key without an effect.
 pub fn apply_overrides(config: &mut JsonObject, overrides: &JsonObject) -> Vec<String> {
-    let mut notices = Vec::new();
+    let definition = Definition::find(config);
+    if definition.is_some()
+        && let Some(Value::Object(text_config)) = config.get_mut(zoo::TEXT_CONFIG_KEY)
+    {
+        let notices = apply_own_overrides(text_config, overrides, definition);
+        config.iter_mut().for_each(|(key, value)| overrides.get(key).into_iter().for_each(|new| value.clone_from(new)));
+        return notices;
+    }
+    apply_own_overrides(config, overrides, definition)
+}
+
+fn apply_own_overrides(config: &mut JsonObject, overrides: &JsonObject, definition: Option<&Definition>) -> Vec<String> {
+    let (mut notices, zoo_defaults) = (Vec::new(), definition.map(Definition::parse_defaults));
     for (key, value) in overrides {
-        if !config.contains_key(key) && !OPTIONAL_KEYS.contains(&key.as_str()) {
+        let is_optional =
+            zoo_defaults.as_ref().map_or(OPTIONAL_KEYS.contains(&key.as_str()), |defaults| defaults.contains_key(key));
+        if !config.contains_key(key) && !is_optional {
             notices.push(format!("the overridden key {key} is unknown and has no effect; check its spelling"));
         }
         match key.as_str() {
@@ -148,8 +161,9 @@ pub fn apply_overrides(config: &mut JsonObject, overrides: &JsonObject) -> Vec<S
 
 /// Rejects dropout, which training does not implement.
 pub fn check_no_dropout(config: &JsonObject) -> Result<()> {
-    let key = if Family::parse(config)? == Family::MiniMind { "dropout" } else { "attention_dropout" };
-    let probability = Fields(config).get_number(key, Some(0.0), 0.0..=1.0)?;
+    let key = if matches!(Family::parse(config), Ok(Family::MiniMind)) { "dropout" } else { "attention_dropout" };
+    let fields = Fields(config).get_object(zoo::TEXT_CONFIG_KEY)?.unwrap_or(Fields(config));
+    let probability = fields.get_number(key, Some(0.0), 0.0..=1.0)?;
     ensure!(
         probability == 0.0,
         "{key} is {probability}, but training with dropout is not supported; pass --set {key}=0"
@@ -158,8 +172,13 @@ pub fn check_no_dropout(config: &JsonObject) -> Result<()> {
 }
 
 pub fn parse_config(config: &JsonObject) -> Result<DecoderConfig> {
-    let family = Family::parse(config)?;
     let fields = Fields(config);
+    let is_quantized = fields.get_value("quantization_config").is_some();
+    ensure!(!is_quantized, "quantization_config is not supported; use the unquantized model");
+    if let Some(definition) = Definition::find(config) {
+        return definition.parse_config(config);
+    }
+    let family = Family::parse(config)?;
     check_supported(fields)?;
     let hidden_size = fields.get_size("hidden_size", None, MAX_HIDDEN_SIZE)?;
     let layer_count = fields.get_size("num_hidden_layers", None, MAX_LAYER_COUNT)?;
@@ -184,14 +203,19 @@ pub fn parse_config(config: &JsonObject) -> Result<DecoderConfig> {
         is_tied: fields.get_flag("tie_word_embeddings", family == Family::MiniMind)?,
         rope: scaling.create_rope(theta, heads.head_dim),
         moe: parse_moe(fields, family, layer_count, intermediate_size)?,
+        name_prefix: "model.",
+        network: None,
     })
 }
 
-fn check_supported(fields: Fields) -> Result<()> {
+pub(super) fn check_activation(fields: Fields) -> Result<()> {
     let activation = fields.get_string("hidden_act")?.unwrap_or("silu");
     ensure!(activation == "silu", "hidden_act {activation:?} is not supported; expected silu");
-    let is_quantized = fields.get_value("quantization_config").is_some();
-    ensure!(!is_quantized, "quantization_config is not supported; use the unquantized model");
+    Ok(())
+}
+
+fn check_supported(fields: Fields) -> Result<()> {
+    check_activation(fields)?;
     let has_window =
         fields.get_flag("use_sliding_window", false)? && fields.0.get("sliding_window") != Some(&Value::Null);
     ensure!(!has_window, "use_sliding_window is true, but sliding_window attention is not supported");
@@ -202,7 +226,7 @@ fn check_supported(fields: Fields) -> Result<()> {
     check_full_rotary(fields)
 }
 
-fn parse_heads(fields: Fields, family: Family, hidden_size: usize) -> Result<HeadLayout> {
+pub(super) fn parse_heads(fields: Fields, family: Family, hidden_size: usize) -> Result<HeadLayout> {
     let head_count = fields.get_size("num_attention_heads", None, MAX_HEAD_COUNT)?;
     let default_kv_head_count = match family {
         _ if fields.0.get("num_key_value_heads") == Some(&Value::Null) => head_count,
@@ -248,6 +272,7 @@ fn parse_moe(fields: Fields, family: Family, layer_count: usize, dense_size: usi
         intermediate_size: fields.get_size("moe_intermediate_size", Some(intermediate_size), MAX_INTERMEDIATE_SIZE)?,
         is_normalized: fields.get_flag("norm_topk_prob", family == Family::MiniMind)?,
         aux_loss_coefficient: fields.get_number("router_aux_loss_coef", Some(aux_loss_coefficient), 0.0..=1e30)? as f32,
+        z_loss_coefficient: 0.0,
         is_aux_loss_pooled: family == Family::Qwen3Moe,
         layer_indices,
     }))

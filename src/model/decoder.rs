@@ -1,17 +1,21 @@
 //! The decoder on a device: its parameters, and the forward and backward passes up to the output head.
 
+use std::cell::Cell;
+
 use anyhow::Result;
 
 use super::adaptation::Adaptation;
 use super::attention::{self, AttentionActivations, AttentionSettings};
 use super::batch::PackedBatch;
 use super::config::DecoderConfig;
+use super::dropout::NoiseSource;
 use super::head::OutputHead;
 use super::layout::{Parameter, ParameterLayout};
 use super::mlp::{self, MlpActivations};
 use super::offload::OffloadedLayers;
 use super::parameters::{TrainableParameters, load_operands};
 use super::residual::{NormLayer, Residual, create_residual_gradient};
+use super::zoo::{Mode, NetworkActivations};
 use crate::backend::DType::F32;
 use crate::backend::decode::{DecoderWeights, LayerWeights};
 use crate::backend::operations::{AttentionMask, GateKind, NormKind, RopeInputs, RouterLoss};
@@ -26,7 +30,16 @@ pub struct Decoder {
     pub weights: DecoderWeights,
     pub rope_table: Tensor,
     /// If present, a layer's `weights` are valid only during its turn in a forward pass, so the decoder cannot decode.
-    offloaded_layers: Option<OffloadedLayers>,
+    pub(super) offloaded_layers: Option<OffloadedLayers>,
+}
+
+/// Receives what a prompt leaves for decoding, each with its index in the model.
+#[derive(Clone, Copy)]
+pub struct PrefillSink<'a> {
+    /// The queries, keys and values of an attention layer, after RoPE.
+    pub store_qkv: &'a dyn Fn(usize, &Tensor) -> Result<()>,
+    /// A recurrent state: a float32 row for each sequence.
+    pub store_state: &'a dyn Fn(usize, &Tensor) -> Result<()>,
 }
 
 struct LayerActivations {
@@ -38,9 +51,12 @@ struct LayerActivations {
 
 fn check_sizes(device: &Device, config: &DecoderConfig) -> Result<()> {
     let mut mlp_sizes = vec![("intermediate_size", config.intermediate_size)];
+    mlp_sizes.extend(config.network.iter().flat_map(|network| network.row_sizes.iter().copied()));
     mlp_sizes.extend(config.moe.as_ref().map(|moe| ("moe_intermediate_size", moe.intermediate_size)));
     let expert_counts = config.moe.as_ref().map(|moe| (moe.expert_count, moe.top_k));
-    let (hidden_size, head_dim) = (config.hidden_size, config.heads.head_dim);
+    config.get_scans().iter().try_for_each(|&sizes| device.backend().check_scan_sizes(sizes))?;
+    let has_attention = config.get_cache_count() > 0;
+    let (hidden_size, head_dim) = (config.hidden_size, has_attention.then_some(config.heads.head_dim));
     device.backend().check_model_sizes(&ModelSizes { hidden_size, head_dim, mlp_sizes, expert_counts })
 }
 
@@ -67,7 +83,7 @@ impl Decoder {
     ) -> Result<Self> {
         check_sizes(device, config)?;
         let (layers, operands, layout) =
-            OffloadedLayers::load(device, &ParameterLayout::new(config), config.layer_count, read_parameter)?;
+            OffloadedLayers::load(device, config, read_parameter)?;
         Ok(Self { offloaded_layers: Some(layers), ..Self::new(device, config, max_length, layout, operands)? })
     }
 
@@ -97,6 +113,9 @@ impl Decoder {
 
     /// Returns each token's hidden state after the final norm.
     pub fn forward(&self, device: &Device, batch: &PackedBatch) -> Result<Tensor> {
+        if let Some(network) = &self.config.network {
+            return network.run_inference(device, self, batch, Mode::Inference);
+        }
         let residual = self.run_layers(device, batch, None, false, |_, _| Ok(()))?;
         Ok(self.get_norm(&self.weights.final_norm).forward(device, residual)?.1)
     }
@@ -105,14 +124,15 @@ impl Decoder {
         OutputHead { weight: &self.weights.head, gradient: None }
     }
 
-    /// Calls `visit_qkv` with each layer's index and its queries, keys and values after RoPE.
-    pub fn prefill(
-        &self,
-        device: &Device,
-        batch: &PackedBatch,
-        mut visit_qkv: impl FnMut(usize, &Tensor) -> Result<()>,
-    ) -> Result<()> {
-        self.run_layers(device, batch, None, false, |index, layer| visit_qkv(index, &layer.attention.qkv)).map(drop)
+    /// Runs the layers only for what decoding continues from.
+    pub fn prefill(&self, device: &Device, batch: &PackedBatch, sink: PrefillSink) -> Result<()> {
+        match &self.config.network {
+            Some(network) => network.run_inference(device, self, batch, Mode::Prefill(sink)).map(drop),
+            None => {
+                let store = |index, layer: LayerActivations| (sink.store_qkv)(index, &layer.attention.heads.qkv);
+                self.run_layers(device, batch, None, false, store).map(drop)
+            }
+        }
     }
 
     fn run_layers(
@@ -186,6 +206,8 @@ pub struct TrainableDecoder {
     pub recomputes_layers: bool,
     /// Present if `parameters` are those of adapters, and `decoder` is frozen.
     pub(super) adaptation: Option<Adaptation>,
+    /// `None` turns off all dropout and router jitter.
+    pub(super) noise_source: Cell<Option<NoiseSource>>,
 }
 
 enum SavedLayer {
@@ -197,6 +219,15 @@ enum SavedLayer {
 pub struct Activations {
     /// The decoder with the dropout masks of this pass, if it has any.
     masked: Option<Decoder>,
+    saved: SavedPass,
+}
+
+enum SavedPass {
+    Decoder(DecoderActivations),
+    Network(NetworkActivations),
+}
+
+struct DecoderActivations {
     layers: Vec<SavedLayer>,
     final_residual: Tensor,
     probability_gradients: Option<Tensor>,
@@ -215,7 +246,13 @@ impl TrainableDecoder {
         let parameters = TrainableParameters::load(device, layout.clone(), 0..layout.element_count, read_parameter)?;
         let gradients = layout.create_views(config, &parameters.gradient);
         let decoder = Decoder::new(device, config, max_length, layout, parameters.operands.clone())?;
-        Ok(Self { decoder, parameters, gradients, recomputes_layers: false, adaptation: None })
+        let noise_source = Cell::new(Some(NoiseSource::default()));
+        Ok(Self { decoder, parameters, gradients, recomputes_layers: false, adaptation: None, noise_source })
+    }
+
+    /// Selects the dropout masks and the noise of the next passes.
+    pub fn start_step(&self, seed: u64, step: usize) {
+        self.noise_source.update(|source| source.map(|_| NoiseSource { seed, step: step as u32 }));
     }
 
     pub fn get_head(&self) -> OutputHead<'_> {
@@ -233,6 +270,10 @@ impl TrainableDecoder {
     ) -> Result<(Tensor, Activations)> {
         let masked = self.add_dropout(device, batch)?;
         let decoder = masked.as_ref().unwrap_or(&self.decoder);
+        if let Some(network) = &decoder.config.network {
+            let (hidden, saved) = network.forward(device, (self, decoder), batch, router_loss, router_loss_weight)?;
+            return Ok((hidden, Activations { masked, saved: SavedPass::Network(saved) }));
+        }
         let moe = decoder.config.moe.as_ref();
         let statistics = moe.map(|moe| device.allocate_scratch(F32, moe.layer_indices.len(), 2 * moe.expert_count));
         let statistics = statistics.transpose()?;
@@ -256,7 +297,8 @@ impl TrainableDecoder {
                 is_pooled: moe.is_aux_loss_pooled,
             })?;
         }
-        Ok((hidden, Activations { masked, layers, final_residual, probability_gradients }))
+        let saved = SavedPass::Decoder(DecoderActivations { layers, final_residual, probability_gradients });
+        Ok((hidden, Activations { masked, saved }))
     }
 
     /// Accumulates the gradient of every parameter below the output head.
@@ -267,9 +309,30 @@ impl TrainableDecoder {
         activations: Activations,
         hidden_gradient: Tensor,
     ) -> Result<()> {
-        let Activations { masked, layers, final_residual, probability_gradients } = activations;
-        let (decoder, gradients) = (masked.as_ref().unwrap_or(&self.decoder), &self.gradients);
+        let decoder = activations.masked.as_ref().unwrap_or(&self.decoder);
         let residual_gradient = &create_residual_gradient(device, &hidden_gradient)?;
+        let gradients = (hidden_gradient, residual_gradient);
+        match activations.saved {
+            SavedPass::Decoder(saved) => self.backpropagate_layers(device, decoder, batch, saved, gradients)?,
+            SavedPass::Network(saved) => saved.backpropagate(device, (self, decoder), batch, gradients)?,
+        }
+        if self.adaptation.is_some() {
+            Ok(())
+        } else {
+            batch.backpropagate(device, &self.gradients.embedding, residual_gradient)
+        }
+    }
+
+    /// Leaves the gradient of the embeddings in `residual_gradient`.
+    fn backpropagate_layers(
+        &self,
+        device: &Device,
+        decoder: &Decoder,
+        batch: &PackedBatch,
+        DecoderActivations { layers, final_residual, probability_gradients }: DecoderActivations,
+        (hidden_gradient, residual_gradient): (Tensor, &Tensor),
+    ) -> Result<()> {
+        let gradients = &self.gradients;
         let backpropagate_norm = |gradient, sum, weight, weight_gradient| {
             decoder.get_norm(weight).backward(device, residual_gradient, (weight_gradient, None), sum, gradient)
         };
@@ -296,10 +359,6 @@ impl TrainableDecoder {
             )?;
             self.parameters.report_final_gradients(device, &gradients.attention_norm)?;
         }
-        if self.adaptation.is_some() {
-            Ok(())
-        } else {
-            batch.backpropagate(device, &gradients.embedding, residual_gradient)
-        }
+        Ok(())
     }
 }

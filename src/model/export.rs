@@ -15,10 +15,15 @@ use crate::formats::json::JsonObject;
 impl StoredModel {
     /// Atomically replaces `directory` by a `qwen3` or `qwen3_moe` model.
     pub fn export_qwen3(&self, directory: &Path, options: &SaveOptions) -> Result<()> {
-        let config = match Family::parse(&self.config_json)? {
-            Family::MiniMind => self.create_qwen3_config()?,
-            Family::Qwen3 | Family::Qwen3Moe => self.config_json.clone(),
-            Family::Llama | Family::Qwen2 => bail!(
+        let config = match Family::parse(&self.config_json) {
+            Ok(Family::MiniMind) => self.create_qwen3_config()?,
+            Ok(Family::Qwen3 | Family::Qwen3Moe) => self.config_json.clone(),
+            Err(_) => bail!(
+                "{}: model_type {} has other layers than Qwen3, so it cannot be exported as qwen3",
+                self.source.path().display(),
+                self.config_json["model_type"]
+            ),
+            Ok(Family::Llama | Family::Qwen2) => bail!(
                 "{}: model_type {} has no q_norm and k_norm, so it cannot be exported as qwen3",
                 self.source.path().display(),
                 self.config_json["model_type"]

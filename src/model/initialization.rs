@@ -7,15 +7,10 @@ use serde_json::json;
 
 use super::config_file::Fields;
 use super::layout::Parameter;
+pub use super::zoo::Architecture;
 use crate::data::tokenizer::Tokenizer;
 use crate::formats::json::JsonObject;
 use crate::random::{Purpose, RandomKey};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, clap::ValueEnum)]
-#[serde(rename_all = "lowercase")]
-pub enum Architecture {
-    Llama,
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
@@ -30,14 +25,13 @@ pub enum ModelSize {
 
 /// Returns the `config.json` of a new model for `tokenizer`.
 pub fn create_config(architecture: Architecture, size: ModelSize, tokenizer: &Tokenizer) -> Result<JsonObject> {
-    let Architecture::Llama = architecture;
     let (hidden_size, layer_count, head_count) = match size {
         ModelSize::Small => (256, 4, 4),
         ModelSize::Current => (512, 8, 4),
         ModelSize::Medium => (768, 12, 6),
     };
     // `num_key_value_heads` and `head_dim` are absent, so that they follow an override of the other sizes.
-    Ok(serde_json::from_value(json!({
+    let mut config = serde_json::from_value(json!({
         "architectures": ["LlamaForCausalLM"],
         "model_type": "llama",
         "vocab_size": tokenizer.vocabulary.get_size(),
@@ -54,7 +48,29 @@ pub fn create_config(architecture: Architecture, size: ModelSize, tokenizer: &To
         "bos_token_id": tokenizer.get_special_id("bos_token")?,
         "eos_token_id": tokenizer.get_special_id("eos_token")?,
         "pad_token_id": tokenizer.get_special_id("pad_token")?,
-    }))?)
+    }))?;
+    architecture.get_definition()?.inspect(|definition| definition.convert_llama_config(&mut config));
+    Ok(config)
+}
+
+/// How a new parameter gets its values.
+#[derive(Clone, Copy, Default)]
+pub(super) enum Initialization {
+    /// Matrices are normal, biases 0 and norm weights 1.
+    #[default]
+    Standard,
+    Constant(f32),
+    /// Uniform in +-1/sqrt(fan_in).
+    Uniform { fan_in: usize },
+    /// A function of the element's index in the last axis, of that axis's length, and of a uniform number in [0, 1).
+    Formula(fn(usize, usize, f64) -> f64),
+}
+
+impl Initialization {
+    /// `A_log` of a state-space layer.
+    pub const LOG_RATES: Self = Self::Formula(|index, _, _| (index as f64).ln_1p());
+    /// A bias whose softplus is log-uniform in [0.001, 0.1].
+    pub const TIME_STEP_BIAS: Self = Self::Formula(|_, _, uniform| (0.001 * 100f64.powf(uniform)).exp_m1().ln());
 }
 
 pub(super) struct Initializer {
@@ -68,15 +84,19 @@ impl Initializer {
         Ok(Self { seed, standard_deviation: deviation.context("the new model's config")? as f32 })
     }
 
-    /// Matrices are normal, biases 0 and norm weights 1.
-    pub fn create_values(&self, Parameter { name, shape, range }: &Parameter) -> Vec<f32> {
-        if shape.len() == 1 {
-            return vec![f32::from(!name.ends_with(".bias")); range.len()];
-        }
+    pub fn create_values(&self, Parameter { name, shape, range }: &Parameter, rule: Initialization) -> Vec<f32> {
         let key = RandomKey::derive(self.seed, Purpose::Initialization, 0, crc32c::crc32c(name.as_bytes()), 0);
-        (0..range.len())
-            .into_par_iter()
-            .map(|index| self.standard_deviation * key.generate_normal(index as u64))
-            .collect()
+        let (count, length) = (range.len(), shape[shape.len() - 1]);
+        match rule {
+            Initialization::Standard if shape.len() == 1 => vec![f32::from(!name.ends_with(".bias")); count],
+            Initialization::Standard => {
+                (0..count).into_par_iter().map(|index| self.standard_deviation * key.generate_normal(index as u64)).collect()
+            }
+            Initialization::Constant(value) => vec![value; count],
+            Initialization::Uniform { fan_in } => key.generate_values(count, (fan_in as f32).sqrt().recip()),
+            Initialization::Formula(compute) => {
+                (0..count).map(|index| compute(index % length, length, key.generate_uniform(index as u64)) as f32).collect()
+            }
+        }
     }
 }

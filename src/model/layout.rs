@@ -12,7 +12,6 @@ use crate::backend::decode::{DecoderWeights, LayerWeights, Linear, Router};
 const GROUP_ALIGNMENT: usize = 64;
 
 pub const EMBEDDING_NAME: &str = "model.embed_tokens.weight";
-const FINAL_NORM_NAME: &str = "model.norm.weight";
 pub const HEAD_NAME: &str = "lm_head.weight";
 
 #[derive(Clone, Debug)]
@@ -34,11 +33,14 @@ pub struct ParameterLayout {
 
 impl ParameterLayout {
     pub fn new(config: &DecoderConfig) -> Self {
-        let DecoderConfig { hidden_size, vocab_size, heads, .. } = *config;
+        if let Some(network) = &config.network {
+            return network.layout.clone();
+        }
+        let DecoderConfig { hidden_size, vocab_size, heads, name_prefix, .. } = *config;
         let mut layout = Self::default();
-        layout.add_group([(EMBEDDING_NAME.to_owned(), vec![vocab_size, hidden_size])]);
+        layout.add_group([(format!("{name_prefix}embed_tokens.weight"), vec![vocab_size, hidden_size])]);
         for layer_index in 0..config.layer_count {
-            let prefix = format!("model.layers.{layer_index}");
+            let prefix = format!("{name_prefix}layers.{layer_index}");
             let kv_size = heads.kv_head_count * heads.head_dim;
             layout.add_group([(format!("{prefix}.input_layernorm.weight"), vec![hidden_size])]);
             let qkv = [("q", heads.query_size()), ("k", kv_size), ("v", kv_size)];
@@ -65,7 +67,7 @@ impl ParameterLayout {
             let down: Vec<_> = mlps.iter().map(|mlp| (format!("{mlp}.down_proj"), hidden_size)).collect();
             layout.add_linear(&down, size, config.has_mlp_bias);
         }
-        layout.add_group([(FINAL_NORM_NAME.to_owned(), vec![hidden_size])]);
+        layout.add_group([(format!("{name_prefix}norm.weight"), vec![hidden_size])]);
         if !config.is_tied {
             layout.add_group([(HEAD_NAME.to_owned(), vec![vocab_size, hidden_size])]);
         }
@@ -78,9 +80,13 @@ impl ParameterLayout {
     }
 
     /// Returns the range of each layer of a decoder, padding included.
-    pub(super) fn list_layer_ranges(&self, layer_count: usize) -> Vec<Range<usize>> {
-        let names = (0..layer_count).map(|index| format!("model.layers.{index}.input_layernorm.weight"));
-        let offsets: Vec<_> = names.chain([FINAL_NORM_NAME.to_owned()]).map(|name| self.get_offset(&name)).collect();
+    pub(super) fn list_layer_ranges(&self, config: &DecoderConfig) -> Vec<Range<usize>> {
+        if let Some(network) = &config.network {
+            return network.list_layer_ranges();
+        }
+        let names = (0..config.layer_count).map(|index| format!("layers.{index}.input_layernorm.weight"));
+        let names = names.chain(["norm.weight".to_owned()]);
+        let offsets: Vec<_> = names.map(|name| self.get_offset(&format!("{}{name}", config.name_prefix))).collect();
         offsets.array_windows().map(|&[start, end]| start..end).collect()
     }
 
@@ -117,6 +123,9 @@ impl ParameterLayout {
 
     /// Returns the fused views of `buffer`, a row of `element_count` parameters or gradients.
     pub fn create_views(&self, config: &DecoderConfig, buffer: &Tensor) -> DecoderWeights {
+        if let Some(network) = &config.network {
+            return network.create_views(config, self, buffer);
+        }
         let mut cursor = ViewCursor::new(self, buffer);
         let embedding = cursor.take_group(1);
         let layers = (0..config.layer_count).map(|layer_index| {
@@ -141,7 +150,8 @@ impl ParameterLayout {
         let final_norm = cursor.take_group(1);
         let head = if config.is_tied { embedding.clone() } else { cursor.take_group(1) };
         assert!(cursor.remaining.is_empty(), "the layout has more parameters than the views");
-        DecoderWeights { heads: config.heads, norm_epsilon: config.norm_epsilon, embedding, layers, final_norm, head }
+        let (&DecoderConfig { heads, norm_epsilon, .. }, (linears, tensors)) = (config, Default::default());
+        DecoderWeights { heads, norm_epsilon, embedding, layers, final_norm, head, linears, tensors }
     }
 }
 

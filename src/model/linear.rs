@@ -4,19 +4,35 @@ use anyhow::Result;
 
 use super::low_rank;
 use crate::backend::decode::Linear;
-use crate::backend::operations::{AddBias, BiasGradient, GroupedMatmul, Matmul, MatmulForm, Routing};
+use crate::backend::operations::{AddBias, BiasGradient, GroupedMatmul, MapElements, Matmul, MatmulForm, Routing};
 use crate::backend::{Device, Tensor};
 
 /// With `routing`, the rows of `input` are its slots.
 pub fn forward(device: &Device, layer: &Linear, input: &Tensor, routing: Option<&Routing>) -> Result<Tensor> {
     let output_size = layer.weight.row_count() / routing.map_or(1, Routing::expert_count);
     let output = device.allocate_activation(input.row_count(), output_size)?;
-    multiply(device, &output, (input, &layer.weight), MatmulForm::Forward, routing)?;
-    if let Some(bias) = &layer.bias {
-        device.add_bias(&AddBias { rows: &output, bias })?;
+    forward_into(device, &output, layer, input, routing).map(|()| output)
+}
+
+/// As `forward`. The rows of a dense layer's `output` may be strided.
+pub fn forward_into(
+    device: &Device,
+    output: &Tensor,
+    layer: &Linear,
+    input: &Tensor,
+    routing: Option<&Routing>,
+) -> Result<()> {
+    multiply(device, output, (input, &layer.weight), MatmulForm::Forward, routing)?;
+    match &layer.bias {
+        Some(bias) if fits_bias_kernels(output) => device.add_bias(&AddBias { rows: output, bias })?,
+        Some(bias) => MapElements::new(output, 1.0, &[bias]).with_output_weight(1.0).run(device)?,
+        None => {}
     }
-    layer.adapters.iter().flatten().try_for_each(|adapter| low_rank::forward(device, adapter, &output, input))?;
-    Ok(output)
+    layer.adapters.iter().flatten().try_for_each(|adapter| low_rank::forward(device, adapter, output, input))
+}
+
+fn fits_bias_kernels(rows: &Tensor) -> bool {
+    rows.row_stride() == rows.column_count() && rows.column_count().is_multiple_of(8)
 }
 
 /// Accumulates into `gradients`, and returns the gradient of `input`, which reuses its memory.
@@ -40,6 +56,19 @@ pub fn backward_into(
     output_gradient: &Tensor,
     routing: Option<&Routing>,
 ) -> Result<()> {
+    backpropagate(device, input_gradient, (layer, gradients), (input, output_gradient), |weight| {
+        multiply(device, input_gradient, (output_gradient, weight), MatmulForm::InputGradient, routing)
+    }, routing)
+}
+
+fn backpropagate(
+    device: &Device,
+    input_gradient: &Tensor,
+    (layer, gradients): (&Linear, &Linear),
+    (input, output_gradient): (&Tensor, &Tensor),
+    write_input_gradient: impl FnOnce(&Tensor) -> Result<()>,
+    routing: Option<&Routing>,
+) -> Result<()> {
     if layer.adapters.is_none() {
         accumulate_gradients(device, gradients, input, output_gradient, routing)?;
     }
@@ -47,13 +76,13 @@ pub fn backward_into(
     let rank_gradients =
         adapters.clone().map(|adapter| low_rank::accumulate_gradients(device, adapter, input, output_gradient));
     let rank_gradients = rank_gradients.collect::<Result<Vec<_>>>()?;
-    multiply(device, input_gradient, (output_gradient, &layer.weight), MatmulForm::InputGradient, routing)?;
+    write_input_gradient(&layer.weight)?;
     adapters
         .zip(&rank_gradients)
         .try_for_each(|(adapter, gradient)| low_rank::add_input_gradient(device, adapter, input_gradient, gradient))
 }
 
-/// As `backward`, for a dense layer without adapters whose input has another use: adds to `input_gradient`, and returns it.
+/// As `backward`, for a dense layer whose input has another use: adds to `input_gradient`, and returns it.
 pub fn backward_onto(
     device: &Device,
     input_gradient: Tensor,
@@ -61,9 +90,9 @@ pub fn backward_onto(
     input: &Tensor,
     output_gradient: &Tensor,
 ) -> Result<Tensor> {
-    accumulate_gradients(device, gradients, input, output_gradient, None)?;
-    let (output, left, right) = (&input_gradient, output_gradient, &layer.weight);
-    device.multiply_matrices(&Matmul { output, left, right, form: MatmulForm::InputGradient, accumulate: true })?;
+    let (output, left, form) = (&input_gradient, output_gradient, MatmulForm::InputGradient);
+    let add_product = |right: &Tensor| device.multiply_matrices(&Matmul { output, left, right, form, accumulate: true });
+    backpropagate(device, output, (layer, gradients), (input, output_gradient), add_product, None)?;
     Ok(input_gradient)
 }
 
@@ -75,8 +104,17 @@ fn accumulate_gradients(
     routing: Option<&Routing>,
 ) -> Result<()> {
     multiply(device, &gradients.weight, (output_gradient, input), MatmulForm::WeightGradient, routing)?;
-    let Some(bias_gradient) = &gradients.bias else { return Ok(()) };
-    device.accumulate_bias_gradient(&BiasGradient { bias_gradient, output_gradient })
+    gradients.bias.as_ref().map_or(Ok(()), |sum| accumulate_rows(device, sum, output_gradient))
+}
+
+/// Adds the sum of `rows`, which may be strided, to the float32 row `sum`.
+pub fn accumulate_rows(device: &Device, sum: &Tensor, rows: &Tensor) -> Result<()> {
+    if fits_bias_kernels(rows) {
+        return device.accumulate_bias_gradient(&BiasGradient { bias_gradient: sum, output_gradient: rows });
+    }
+    let ones = &device.allocate_scratch(rows.dtype(), rows.row_count(), 1)?;
+    MapElements::new(ones, 1.0, &[]).run(device)?;
+    multiply(device, sum, (ones, rows), MatmulForm::WeightGradient, None)
 }
 
 /// Overwrites `output`, except that a weight gradient is accumulated.

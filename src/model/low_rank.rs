@@ -2,11 +2,10 @@
 
 use anyhow::Result;
 
+use super::dropout;
 use crate::backend::decode::LowRank;
 use crate::backend::operations::MatmulForm::{self, Forward, InputGradient, WeightGradient};
-use crate::backend::operations::{
-    Activation, ActivationInputs, ActivationKind, Dropout, FillZero, MapElements, Matmul,
-};
+use crate::backend::operations::{Dropout, MapElements, Matmul};
 use crate::backend::{Device, Tensor};
 
 fn add_product(device: &Device, output: &Tensor, (left, right): (&Tensor, &Tensor), form: MatmulForm) -> Result<()> {
@@ -21,15 +20,10 @@ fn project(device: &Device, adapter: &LowRank, (left, right): (&Tensor, &Tensor)
     MapElements::new(values, adapter.scale, &[values]).run(device).map(|()| output.clone())
 }
 
-/// The mask is the same for the input and for its gradient.
 fn apply_dropout(device: &Device, adapter: &LowRank, input: &Tensor) -> Result<Tensor> {
-    let Some((rows, probability)) = &adapter.dropout else { return Ok(input.clone()) };
-    let output = device.allocate_activation(input.row_count(), input.column_count())?;
-    let bias = &device.allocate_activation(1, input.column_count())?;
-    device.fill_zero(&FillZero { output: bias })?;
-    let dropout = Some(Dropout { rows, probability: *probability, site: adapter.site });
-    let inputs = ActivationInputs { input, bias, kind: ActivationKind::Identity, dropout };
-    device.apply_activation(&Activation { output: &output, inputs }).map(|()| output)
+    let site = adapter.site;
+    let mask = adapter.dropout.as_ref().map(|&(ref rows, probability)| Dropout { rows, probability, site });
+    dropout::apply_dropout(device, mask, input)
 }
 
 /// Adds to the layer's `output`.

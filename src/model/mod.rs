@@ -1,4 +1,4 @@
-//! The decoder family and the decision encoder, written once over the backend.
+//! The decoder family, the architecture zoo and the decision encoder, written once over the backend.
 
 pub mod adaptation;
 pub mod adapter;
@@ -8,6 +8,7 @@ pub mod batch;
 pub mod config;
 pub mod config_file;
 pub mod decoder;
+mod dropout;
 pub mod encoder;
 mod export;
 pub mod head;
@@ -23,3 +24,4 @@ pub mod parameters;
 mod residual;
 mod rope_scaling;
 pub mod stored;
+pub mod zoo;

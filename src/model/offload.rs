@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use anyhow::{Result, ensure};
 
+use super::config::DecoderConfig;
 use super::layout::{Parameter, ParameterLayout};
 use super::parameters::allocate_zeros;
 use crate::backend::cpu::read_available_byte_count;
@@ -21,11 +22,11 @@ impl OffloadedLayers {
     /// Returns the layers, and the device's buffer with its layout, in which each layer's ranges lie in its slot.
     pub fn load(
         device: &Device,
-        layout: &ParameterLayout,
-        layer_count: usize,
+        config: &DecoderConfig,
         mut read_parameter: impl FnMut(&Parameter) -> Result<Vec<f32>>,
     ) -> Result<(Self, Tensor, ParameterLayout)> {
-        let layer_ranges = layout.list_layer_ranges(layer_count);
+        let (layout, layer_count) = (ParameterLayout::new(config), config.layer_count);
+        let layer_ranges = layout.list_layer_ranges(config);
         let all_layers = layer_ranges[0].start..layer_ranges[layer_count - 1].end;
         let slot_size = layer_ranges.iter().map(Range::len).max().unwrap_or(0);
         let get_slot_start = |index: usize| all_layers.start + index % SLOT_COUNT * slot_size;

@@ -14,7 +14,7 @@ use super::config_file::{apply_overrides, check_no_dropout, parse_config};
 use super::inferred_config::infer_config;
 use super::initialization::Initializer;
 use super::khaosz::{KhaoszFormat, RowOrder, reorder_rows};
-use super::layout::{EMBEDDING_NAME, HEAD_NAME, Parameter, ParameterLayout};
+use super::layout::{Parameter, ParameterLayout};
 use crate::data::pipeline::AuxiliaryFiles;
 use crate::formats::dtype::StorageDType;
 use crate::formats::json::{self, JsonObject};
@@ -38,7 +38,8 @@ pub struct StoredModel {
     /// Present if the files are KHAOSZ's. `config_json` is then that of the equal Llama model.
     khaosz: Option<KhaoszFormat>,
     weights: Weights,
-    /// The tensors as the file names and fuses them, by ascending offset.
+    /// The tensors as the file names and fuses them, by ascending offset. Those that the model does not use, such as
+    /// a vision encoder, lie past the end of `layout`.
     stored_spans: Vec<TensorSpan>,
 }
 
@@ -107,6 +108,7 @@ impl StoredModel {
         if let Some(khaosz) = &khaosz {
             stored_layout.parameters.iter_mut().for_each(|tensor| tensor.name = khaosz.convert_name(&tensor.name));
         }
+        config.network.iter().for_each(|network| network.definition.adopt_names(&mut stored_layout, &tensors));
         let stored_spans =
             match_tensors(&config, &stored_layout, &tensors).with_context(|| weight_path.display().to_string())?;
         let notices = notices.iter().map(|notice| format!("{}: {notice}", describe())).collect();
@@ -133,6 +135,7 @@ impl StoredModel {
     ) -> Result<Self> {
         let notices = apply_overrides(&mut config_json, overrides);
         let config = parse_config(&config_json).context("the new model's config")?;
+        config_json.extend(config.network.iter().flat_map(|network| network.derived_keys.clone()));
         let (layout, weights) = (ParameterLayout::new(&config), Weights::New(Initializer::new(&config_json, seed)?));
         let stored_spans = layout.parameters.iter().map(From::from).collect();
         Ok(Self { source, config, layout, notices, config_json, adapter: None, khaosz: None, weights, stored_spans })
@@ -140,7 +143,7 @@ impl StoredModel {
 
     /// Adds the adapter that `settings` select, if any. `name` is the argument that selected this model.
     pub fn add_adapter(&mut self, settings: &AdapterSettings, name: &str, seed: u64) -> Result<()> {
-        self.adapter = StoredAdapter::open(settings, &self.layout, name, seed)?.map(Rc::new);
+        self.adapter = StoredAdapter::open(settings, &self.config, name, seed)?.map(Rc::new);
         Ok(())
     }
 
@@ -166,7 +169,10 @@ impl StoredModel {
         let index = self.find_span(&range);
         let (path, tensors) = match &self.weights {
             Weights::File { path, tensors } => (path, tensors),
-            Weights::New(initializer) => return Ok(initializer.create_values(&self.layout.parameters[index])),
+            Weights::New(initializer) => {
+                let rule = self.config.network.as_ref().map_or_default(|network| network.initializations[index]);
+                return Ok(initializer.create_values(&self.layout.parameters[index], rule));
+            }
         };
         let span = &self.stored_spans[index];
         let tensor_range = range.start - span.range.start..range.end - span.range.start;
@@ -200,8 +206,10 @@ impl StoredModel {
         read_range: &RangeReader,
         options: &SaveOptions,
     ) -> Result<()> {
-        let read_stored_range =
-            |range: Range<usize>| Ok(self.reorder_rows(&range, read_range(range.clone())?, RowOrder::Interleaved));
+        let read_stored_range = |range: Range<usize>| match range.start < self.layout.element_count {
+            true => Ok(self.reorder_rows(&range, read_range(range.clone())?, RowOrder::Interleaved)),
+            false => self.read_range(range),
+        };
         write_safetensors(directory, &self.stored_spans, &read_stored_range, options.dtype)?;
         if matches!(self.source, ModelSource::PthFile(_)) {
             self.write_pth(&directory.join(self.format_pth_name(&options.pth_stem)), read_range, options.dtype)?;
@@ -214,7 +222,7 @@ impl StoredModel {
     pub fn write_pth(&self, path: &Path, read_range: &RangeReader, dtype: StorageDType) -> Result<()> {
         let mut spans: Vec<_> = self.layout.parameters.iter().map(TensorSpan::from).collect();
         if self.config.is_tied {
-            spans[0].entry.names.push(HEAD_NAME.to_owned());
+            spans[0].entry.names.push(self.config.get_head_name().to_owned());
         }
         pth::write_tensors(path, &list_entries(&spans), dtype, |index| spans[index].read_finite_values(read_range))
     }
@@ -312,31 +320,41 @@ fn write_named_files(directory: &Path, files: &[(String, Vec<u8>)]) -> Result<()
 }
 
 fn format_metadata(mut config: JsonObject, options: &SaveOptions) -> Vec<(String, Vec<u8>)> {
-    // transformers 5 reads `dtype`, and transformers 4 `torch_dtype`.
+    // transformers 5 reads `dtype`, and transformers 4 `torch_dtype`. The parts of a multimodal config may repeat it.
     for key in ["dtype", "torch_dtype"] {
         config.insert(key.to_owned(), options.dtype.get_name().into());
+        let parts = config.values_mut().filter_map(|part| part.get_mut(key));
+        parts.for_each(|dtype| *dtype = options.dtype.get_name().into());
     }
     options.list_files().chain([(CONFIG_NAME.to_owned(), json::format_object(&config))]).collect()
 }
 
 /// Finds the tensor of each parameter, and rejects any that is missing, unexpected or of another shape.
 fn match_tensors(config: &DecoderConfig, layout: &ParameterLayout, tensors: &TensorMap) -> Result<Vec<TensorSpan>> {
-    let is_fused = tensors.keys().any(|name| name.ends_with(".experts.gate_up_proj"));
+    let is_fused = config.network.is_none() && tensors.keys().any(|name| name.ends_with(".experts.gate_up_proj"));
     let mut spans =
         if is_fused { fuse_experts(config, layout) } else { layout.parameters.iter().map(From::from).collect() };
-    if config.is_tied && tensors.contains_key(HEAD_NAME) {
+    let head_name = config.get_head_name();
+    if config.is_tied && tensors.contains_key(head_name) {
         spans[0].entry.names.retain(|name| tensors.contains_key(name));
-        spans[0].entry.names.push(HEAD_NAME.to_owned());
+        spans[0].entry.names.push(head_name.to_owned());
+    }
+    let unused_prefixes = config.network.as_ref().map_or_default(|network| network.definition.names.unused_prefixes);
+    let mut offset = layout.element_count;
+    for (name, tensor) in tensors.iter().filter(|(name, _)| unused_prefixes.iter().any(|&start| name.starts_with(start))) {
+        let range = offset..offset + tensor.element_count();
+        offset = range.end;
+        spans.push((&Parameter { name: name.clone(), shape: tensor.shape.clone(), range }).into());
     }
     let expected =
         spans.iter().flat_map(|span| span.entry.names.iter().map(|name| (name.clone(), &span.entry.shape[..])));
     check_tensors(&expected.collect::<Vec<_>>(), tensors, |name| name.ends_with("rotary_emb.inv_freq"))?;
-    if let [embedding, head] = spans[0].entry.names.as_slice() {
+    if let [embedding_name, _] = spans[0].entry.names.as_slice() {
         // Bits, so that NaN is reported as such when the tensor is read.
-        let (embedding, head) = (tensors[embedding].read_values()?, tensors[head].read_values()?);
+        let (embedding, head) = (tensors[embedding_name].read_values()?, tensors[head_name].read_values()?);
         ensure!(
             bytemuck::cast_slice::<f32, u32>(&embedding) == bytemuck::cast_slice::<f32, u32>(&head),
-            "{HEAD_NAME} differs from {EMBEDDING_NAME}, but the config ties them; set tie_word_embeddings=false"
+            "{head_name} differs from {embedding_name}, but the config ties them; set tie_word_embeddings=false"
         );
     }
     Ok(spans)

@@ -1,18 +1,21 @@
 //! Sampling completions from a decoder: the KV cache, prefill, and the host's side of the token loop.
 
+mod stepwise;
+
 use std::collections::VecDeque;
 
 use anyhow::Result;
 
+use self::stepwise::StepwiseDecoding;
 use crate::backend::DType::{F32, U32};
 pub use crate::backend::decode::Sampling;
 use crate::backend::decode::{
     DecodeRow, DecodeTokens, LayerCache, PromptSpan, StoreKv, TOKEN_IS_ALLOWED, TOKEN_IS_STOP,
 };
-use crate::backend::operations::FillZero;
+use crate::backend::operations::{FillZero, GatherRows, NO_ROW, ScanSizes};
 use crate::backend::{Device, Tensor};
 use crate::model::batch::PackedBatch;
-use crate::model::decoder::Decoder;
+use crate::model::decoder::{Decoder, PrefillSink};
 use crate::random::RandomKey;
 
 /// Tokens that a GPU decodes between two looks at the rows' state.
@@ -52,10 +55,18 @@ pub struct Rollout<'a> {
 /// The device state of requests that are decoded together.
 struct Wave {
     caches: Vec<LayerCache>,
+    /// The recurrent states of a zoo model, each with a row for each request.
+    states: Vec<Tensor>,
     rows: Tensor,
     completions: Tensor,
     logits: Option<Tensor>,
-    workspace: Tensor,
+    decoding: Decoding,
+}
+
+enum Decoding {
+    /// The workspace of `DecodeTokens`.
+    Fused(Tensor),
+    Stepwise(StepwiseDecoding),
 }
 
 impl<'a> Rollout<'a> {
@@ -85,23 +96,27 @@ impl<'a> Rollout<'a> {
         let requests = prompts.iter().map(|prompt| Request { prompt, key: RandomKey::default(), max_length: None });
         self.device.split_to_fit(request_count.max(1), |wave_size| {
             let requests: Vec<_> = requests.clone().cycle().take(wave_size).collect();
-            self.device.measure_scratch(|| self.start_wave(&requests).map(drop))
+            self.device.measure_scratch(|| self.decode(&self.start_wave(&requests)?, 1))
         })
     }
 
     /// Returns each request's completion, with its stop token if it has one. A wave waits for the device once.
     pub fn generate(&self, requests: &[Request]) -> Result<Vec<Vec<u32>>> {
+        // Stepwise decoding also computes finished rows, so it stops as early as it can without idling a GPU.
+        let is_stepwise = self.decoder.config.network.is_some();
+        let chunk_token_count = if is_stepwise { 1 } else { CHUNK_TOKEN_COUNT };
+        let queued_count = if is_stepwise && !self.device.backend().get_info().is_gpu { 0 } else { QUEUED_CHUNK_COUNT };
         let mut completions = Vec::with_capacity(requests.len());
         for requests in requests.chunks(self.wave_size) {
             let wave = self.start_wave(requests)?;
             let mut pending_states = VecDeque::new();
             let mut remaining_count = self.settings.max_completion_length;
             while remaining_count > 0 {
-                let token_count = remaining_count.min(CHUNK_TOKEN_COUNT);
+                let token_count = remaining_count.min(chunk_token_count);
                 self.decode(&wave, token_count)?;
                 remaining_count -= token_count;
                 pending_states.push_back(self.device.start_download(&wave.rows)?);
-                if pending_states.len() > QUEUED_CHUNK_COUNT
+                if pending_states.len() > queued_count
                     && let Some(wait_for_state) = pending_states.pop_front()
                     && bytemuck::cast_slice(&wait_for_state()?).iter().all(DecodeRow::is_finished)
                 {
@@ -126,7 +141,8 @@ impl<'a> Rollout<'a> {
         }
     }
 
-    /// Returns the completions of one wave, and a float32 row with the logits of each one's last token.
+    /// Returns the completions of one wave, and a float32 row with the logits of each one's last token. For a
+    /// zoo model, a row that stops early has other logits.
     pub fn generate_with_logits(&self, requests: &[Request]) -> Result<(Vec<Vec<u32>>, Tensor)> {
         let mut wave = self.start_wave(requests)?;
         let logits = self.device.allocate_scratch(F32, requests.len(), self.decoder.config.vocab_size)?;
@@ -153,13 +169,23 @@ impl<'a> Rollout<'a> {
                 settings.max_completion_length.min(request.max_length.unwrap_or(usize::MAX)) as u32;
             DecodeRow { token, position: position as u32, generated_count: 0, max_generated_count, key: request.key }
         };
-        let logits = settings.sampling.needs_logits();
+        let (config, rows) = (&decoder.config, Vec::from_iter(requests.iter().map(create_row)));
+        let logits = settings.sampling.needs_logits() || config.network.is_some();
+        let create_state = |scan: &ScanSizes| {
+            let output = device.allocate_scratch(F32, row_count, scan.get_state_size())?;
+            device.fill_zero(&FillZero { output: &output }).map(|()| output)
+        };
         let wave = Wave {
-            caches: (0..decoder.config.layer_count).map(create_cache).collect::<Result<_>>()?,
-            rows: device.upload_rows(&requests.iter().map(create_row).collect::<Vec<_>>())?,
+            caches: (0..config.get_cache_count()).map(create_cache).collect::<Result<_>>()?,
+            states: config.get_scans().iter().map(create_state).collect::<Result<_>>()?,
+            rows: device.upload_rows(&rows)?,
             completions: device.allocate_scratch(U32, row_count, settings.max_completion_length)?,
-            logits: logits.then(|| device.allocate_scratch(F32, row_count, decoder.config.vocab_size)).transpose()?,
-            workspace: device.allocate_scratch(F32, row_count, DecodeTokens::get_workspace_size(&decoder.weights))?,
+            logits: logits.then(|| device.allocate_scratch(F32, row_count, config.vocab_size)).transpose()?,
+            decoding: if config.network.is_some() {
+                Decoding::Stepwise(StepwiseDecoding::upload(device, &rows)?)
+            } else {
+                Decoding::Fused(device.allocate_scratch(F32, row_count, DecodeTokens::get_workspace_size(&decoder.weights))?)
+            },
         };
         device.fill_zero(&FillZero { output: &wave.completions })?;
         let mut first_row = 0;
@@ -175,6 +201,7 @@ impl<'a> Rollout<'a> {
         let max_context_length = (self.settings.max_prompt_length - 1).max(1);
         let max_token_count = (PREFILL_TOKEN_COUNT / max_context_length).max(1) * max_context_length;
         let (mut token_ids, mut lengths, mut spans) = (Vec::new(), Vec::new(), Vec::<PromptSpan>::new());
+        let mut sequence_indices = Vec::new();
         for (index, request) in requests.iter().enumerate() {
             let context = &request.prompt[..request.prompt.len() - 1];
             if index > 0 && request.prompt == requests[index - 1].prompt {
@@ -186,27 +213,38 @@ impl<'a> Rollout<'a> {
                 token_ids.extend_from_slice(context);
                 lengths.extend(Some(context.len()).filter(|&length| length > 0));
             }
+            sequence_indices.push(if context.is_empty() { NO_ROW } else { lengths.len() as u32 - 1 });
         }
         let Some(&max_length) = lengths.iter().max() else { return Ok(spans.len()) };
         let (device, heads) = (self.device, self.decoder.config.heads);
         let span_rows = device.upload_rows(&spans)?;
-        self.decoder.prefill(device, &PackedBatch::upload(device, token_ids, lengths)?, |layer_index, qkv| {
+        let store_qkv = &|layer_index: usize, qkv: &Tensor| {
             let LayerCache { ref keys, ref values, capacity } = wave.caches[layer_index];
             let row_size = heads.kv_head_count * capacity;
             let rows = first_row * row_size..(first_row + spans.len()) * row_size;
             let cache = &LayerCache { keys: keys.slice_rows(rows.clone()), values: values.slice_rows(rows), capacity };
             device.store_kv(&StoreKv { cache, qkv, spans: &span_rows, max_length, heads })
-        })?;
+        };
+        let store_state = &|index: usize, input: &Tensor| {
+            let output = &wave.states[index].slice_rows(first_row..first_row + spans.len());
+            device.gather_rows(&GatherRows { output, input, indices: &device.upload_rows(&sequence_indices)? })
+        };
+        let batch = PackedBatch::upload(device, token_ids, lengths)?;
+        self.decoder.prefill(device, &batch, PrefillSink { store_qkv, store_state })?;
         Ok(spans.len())
     }
 
     fn decode(&self, wave: &Wave, token_count: usize) -> Result<()> {
+        let workspace = match &wave.decoding {
+            Decoding::Fused(workspace) => workspace,
+            Decoding::Stepwise(decoding) => return (0..token_count).try_for_each(|_| decoding.decode_token(self, wave)),
+        };
         self.device.decode_tokens(&DecodeTokens {
             completions: &wave.completions,
             rows: &wave.rows,
             logits: wave.logits.as_ref(),
             caches: &wave.caches,
-            workspace: &wave.workspace,
+            workspace,
             weights: &self.decoder.weights,
             rope_table: &self.decoder.rope_table,
             token_flags: &self.token_flags,

@@ -41,6 +41,8 @@ fn create_config(hidden_size: usize, heads: [usize; 3], intermediate_size: usize
         is_tied: false,
         rope: RopeConfig::create_unscaled(1e4, head_dim),
         moe: None,
+        name_prefix: "model.",
+        network: None,
     }
 }
 
@@ -51,6 +53,7 @@ fn add_experts(config: DecoderConfig, expert_count: usize, top_k: usize, is_norm
         intermediate_size: config.intermediate_size,
         is_normalized,
         aux_loss_coefficient: 0.0,
+        z_loss_coefficient: 0.0,
         is_aux_loss_pooled: false,
         layer_indices: vec![0],
     };

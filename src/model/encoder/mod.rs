@@ -54,7 +54,7 @@ fn check_sizes(device: &Device, config: &EncoderConfig) -> Result<()> {
     [config.get_encoder_heads(), config.get_decision_heads()].into_iter().try_for_each(|heads| {
         device.backend().check_model_sizes(&ModelSizes {
             hidden_size: config.hidden_size,
-            head_dim: heads.head_dim,
+            head_dim: Some(heads.head_dim),
             mlp_sizes: vec![("intermediate_size", config.intermediate_size)],
             expert_counts: None,
         })
