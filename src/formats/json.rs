@@ -17,7 +17,8 @@ pub fn read_text(path: &Path) -> Result<String> {
 
 pub fn read_object(path: &Path) -> Result<JsonObject> {
     let text = read_text(path)?;
-    let object = serde_json::from_str(&text).or_else(|error| serde_json::from_str(&wrap_infinities(&text)).or(Err(error)));
+    let object =
+        serde_json::from_str(&text).or_else(|error| serde_json::from_str(&wrap_infinities(&text)).or(Err(error)));
     object.with_context(|| format!("{} is not a JSON object", path.display()))
 }
 
@@ -25,7 +26,8 @@ pub fn read_object(path: &Path) -> Result<JsonObject> {
 fn wrap_infinities(text: &str) -> String {
     let (mut is_in_string, mut is_escaped) = (false, false);
     let parts = text.split_inclusive(['"', '\\']).map(|part| {
-        let result = if is_in_string { part.to_owned() } else { part.replace("Infinity", r#"{"__float__": "Infinity"}"#) };
+        let result =
+            if is_in_string { part.to_owned() } else { part.replace("Infinity", r#"{"__float__": "Infinity"}"#) };
         let is_last_escaped = is_escaped && part.len() == 1;
         is_in_string ^= part.ends_with('"') && !is_last_escaped;
         is_escaped = part.ends_with('\\') && !is_last_escaped;

@@ -80,10 +80,8 @@ impl TrainableDecoder {
         let merge = |weights| {
             anyhow::Ok((decoder.replace_weights(weights), device.allocate(device.dtype(), 1, workspace_size)?))
         };
-        let adaptation = Some(Adaptation {
-            dropout: adapter.config.dropout,
-            merged: merged_weights.map(merge).transpose()?,
-        });
+        let adaptation =
+            Some(Adaptation { dropout: adapter.config.dropout, merged: merged_weights.map(merge).transpose()? });
         Ok(Self { decoder, parameters, gradients, recomputes_layers: false, adaptation, noise_source })
     }
 

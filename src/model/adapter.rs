@@ -62,12 +62,7 @@ fn matches_suffix(weight: &Parameter, suffix: &str) -> bool {
 
 impl StoredAdapter {
     /// Returns `None` unless `settings` select LoRA. `base` is the config of the model `base_name`.
-    pub fn open(
-        settings: &AdapterSettings,
-        base: &DecoderConfig,
-        base_name: &str,
-        seed: u64,
-    ) -> Result<Option<Self>> {
+    pub fn open(settings: &AdapterSettings, base: &DecoderConfig, base_name: &str, seed: u64) -> Result<Option<Self>> {
         let mut targets = ParameterLayout::new(base).parameters;
         targets.retain(|Parameter { name, .. }| match &base.network {
             Some(network) => network.adaptable_names.contains(name),

@@ -127,7 +127,11 @@ pub fn apply_overrides(config: &mut JsonObject, overrides: &JsonObject) -> Vec<S
     apply_own_overrides(config, overrides, definition)
 }
 
-fn apply_own_overrides(config: &mut JsonObject, overrides: &JsonObject, definition: Option<&Definition>) -> Vec<String> {
+fn apply_own_overrides(
+    config: &mut JsonObject,
+    overrides: &JsonObject,
+    definition: Option<&Definition>,
+) -> Vec<String> {
     let (mut notices, zoo_defaults) = (Vec::new(), definition.map(Definition::parse_defaults));
     for (key, value) in overrides {
         let is_optional =

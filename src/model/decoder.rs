@@ -82,8 +82,7 @@ impl Decoder {
         read_parameter: impl FnMut(&Parameter) -> Result<Vec<f32>>,
     ) -> Result<Self> {
         check_sizes(device, config)?;
-        let (layers, operands, layout) =
-            OffloadedLayers::load(device, config, read_parameter)?;
+        let (layers, operands, layout) = OffloadedLayers::load(device, config, read_parameter)?;
         Ok(Self { offloaded_layers: Some(layers), ..Self::new(device, config, max_length, layout, operands)? })
     }
 

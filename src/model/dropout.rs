@@ -3,7 +3,9 @@
 use anyhow::Result;
 
 use super::batch::PackedBatch;
-use crate::backend::operations::{Activation, ActivationInputs, ActivationKind, Dropout, DropoutRow, FillZero, MapElements};
+use crate::backend::operations::{
+    Activation, ActivationInputs, ActivationKind, Dropout, DropoutRow, FillZero, MapElements,
+};
 use crate::backend::{Device, Tensor};
 use crate::random::{Purpose, RandomKey};
 
@@ -31,9 +33,9 @@ impl NoiseSource {
 
     /// Returns the `rows` of a `Dropout`.
     pub fn upload_rows(self, device: &Device, batch: &PackedBatch, purpose: Purpose) -> Result<Tensor> {
-        let rows = self
-            .list_keys(batch, purpose, 0)
-            .flat_map(|(rows, key)| (0..rows.len() as u32).map(move |position| DropoutRow { key, position, padding: 0 }));
+        let rows = self.list_keys(batch, purpose, 0).flat_map(|(rows, key)| {
+            (0..rows.len() as u32).map(move |position| DropoutRow { key, position, padding: 0 })
+        });
         device.upload_rows(&rows.collect::<Vec<_>>())
     }
 }

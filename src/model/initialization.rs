@@ -61,7 +61,9 @@ pub(super) enum Initialization {
     Standard,
     Constant(f32),
     /// Uniform in +-1/sqrt(fan_in).
-    Uniform { fan_in: usize },
+    Uniform {
+        fan_in: usize,
+    },
     /// A function of the element's index in the last axis, of that axis's length, and of a uniform number in [0, 1).
     Formula(fn(usize, usize, f64) -> f64),
 }
@@ -89,14 +91,15 @@ impl Initializer {
         let (count, length) = (range.len(), shape[shape.len() - 1]);
         match rule {
             Initialization::Standard if shape.len() == 1 => vec![f32::from(!name.ends_with(".bias")); count],
-            Initialization::Standard => {
-                (0..count).into_par_iter().map(|index| self.standard_deviation * key.generate_normal(index as u64)).collect()
-            }
+            Initialization::Standard => (0..count)
+                .into_par_iter()
+                .map(|index| self.standard_deviation * key.generate_normal(index as u64))
+                .collect(),
             Initialization::Constant(value) => vec![value; count],
             Initialization::Uniform { fan_in } => key.generate_values(count, (fan_in as f32).sqrt().recip()),
-            Initialization::Formula(compute) => {
-                (0..count).map(|index| compute(index % length, length, key.generate_uniform(index as u64)) as f32).collect()
-            }
+            Initialization::Formula(compute) => (0..count)
+                .map(|index| compute(index % length, length, key.generate_uniform(index as u64)) as f32)
+                .collect(),
         }
     }
 }

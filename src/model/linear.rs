@@ -56,9 +56,14 @@ pub fn backward_into(
     output_gradient: &Tensor,
     routing: Option<&Routing>,
 ) -> Result<()> {
-    backpropagate(device, input_gradient, (layer, gradients), (input, output_gradient), |weight| {
-        multiply(device, input_gradient, (output_gradient, weight), MatmulForm::InputGradient, routing)
-    }, routing)
+    backpropagate(
+        device,
+        input_gradient,
+        (layer, gradients),
+        (input, output_gradient),
+        |weight| multiply(device, input_gradient, (output_gradient, weight), MatmulForm::InputGradient, routing),
+        routing,
+    )
 }
 
 fn backpropagate(
@@ -91,7 +96,8 @@ pub fn backward_onto(
     output_gradient: &Tensor,
 ) -> Result<Tensor> {
     let (output, left, form) = (&input_gradient, output_gradient, MatmulForm::InputGradient);
-    let add_product = |right: &Tensor| device.multiply_matrices(&Matmul { output, left, right, form, accumulate: true });
+    let add_product =
+        |right: &Tensor| device.multiply_matrices(&Matmul { output, left, right, form, accumulate: true });
     backpropagate(device, output, (layer, gradients), (input, output_gradient), add_product, None)?;
     Ok(input_gradient)
 }

@@ -6,8 +6,8 @@ use super::linear;
 use crate::backend::DType::{F32, U32};
 use crate::backend::decode::{LayerWeights, Linear, Router};
 use crate::backend::operations::{
-    CombineExperts, DispatchTokens, GateKind, GatedActivation, GatedActivationGradient, MapElements, Matmul, MatmulForm,
-    RouteTokens, RouterGradient, Routing,
+    CombineExperts, DispatchTokens, GateKind, GatedActivation, GatedActivationGradient, MapElements, Matmul,
+    MatmulForm, RouteTokens, RouterGradient, Routing,
 };
 use crate::backend::{Device, Tensor};
 
@@ -16,7 +16,7 @@ pub type Projections<'a> = [&'a Linear; 2];
 
 pub enum MlpActivations {
     Dense(GatedActivations),
-    Experts(ExpertActivations),
+    Experts(Box<ExpertActivations>),
 }
 
 pub struct ExpertActivations {
@@ -57,7 +57,7 @@ pub fn forward(
     let routing = compute_router_logits(device, router, &input)?;
     device.route_tokens(&RouteTokens { routing: &routing, statistics })?;
     let (output, saved) = forward_experts(device, projections, kind, input, routing)?;
-    Ok((output, MlpActivations::Experts(saved)))
+    Ok((output, MlpActivations::Experts(Box::new(saved))))
 }
 
 /// Returns the gradient of the input. `probability_gradient` comes from the router loss, for a layer with experts.
@@ -74,7 +74,7 @@ pub fn backward(
         (MlpActivations::Experts(saved), Some(router), Some(router_gradients), Some(probabilities)) => {
             let (router, losses) =
                 ((&router.weight, &router_gradients.weight), RouterLossGradients { probabilities, logits: None });
-            backward_experts(device, router, projections, saved, output_gradient, losses)
+            backward_experts(device, router, projections, *saved, output_gradient, losses)
         }
         _ => unreachable!("a layer with experts has a router and a router loss"),
     }

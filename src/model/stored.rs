@@ -341,7 +341,9 @@ fn match_tensors(config: &DecoderConfig, layout: &ParameterLayout, tensors: &Ten
     }
     let unused_prefixes = config.network.as_ref().map_or_default(|network| network.definition.names.unused_prefixes);
     let mut offset = layout.element_count;
-    for (name, tensor) in tensors.iter().filter(|(name, _)| unused_prefixes.iter().any(|&start| name.starts_with(start))) {
+    for (name, tensor) in
+        tensors.iter().filter(|(name, _)| unused_prefixes.iter().any(|&start| name.starts_with(start)))
+    {
         let range = offset..offset + tensor.element_count();
         offset = range.end;
         spans.push((&Parameter { name: name.clone(), shape: tensor.shape.clone(), range }).into());

@@ -184,7 +184,11 @@ impl<'a> Rollout<'a> {
             decoding: if config.network.is_some() {
                 Decoding::Stepwise(StepwiseDecoding::upload(device, &rows)?)
             } else {
-                Decoding::Fused(device.allocate_scratch(F32, row_count, DecodeTokens::get_workspace_size(&decoder.weights))?)
+                Decoding::Fused(device.allocate_scratch(
+                    F32,
+                    row_count,
+                    DecodeTokens::get_workspace_size(&decoder.weights),
+                )?)
             },
         };
         device.fill_zero(&FillZero { output: &wave.completions })?;
@@ -237,7 +241,9 @@ impl<'a> Rollout<'a> {
     fn decode(&self, wave: &Wave, token_count: usize) -> Result<()> {
         let workspace = match &wave.decoding {
             Decoding::Fused(workspace) => workspace,
-            Decoding::Stepwise(decoding) => return (0..token_count).try_for_each(|_| decoding.decode_token(self, wave)),
+            Decoding::Stepwise(decoding) => {
+                return (0..token_count).try_for_each(|_| decoding.decode_token(self, wave));
+            }
         };
         self.device.decode_tokens(&DecodeTokens {
             completions: &wave.completions,

@@ -5,13 +5,18 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
 
+use retort::backend::operations::MatmulForm;
+use retort::backend::{DType, Device};
 use retort::formats::dtype::StorageDType;
 use retort::formats::json::{self, JsonObject};
 use retort::formats::source::ModelSource;
 use retort::formats::tensors::{self, TensorEntry};
 use retort::formats::{atomic, safetensors};
+use retort::model::batch::PackedBatch;
 use retort::model::config_file::parse_config;
+use retort::model::decoder::Decoder;
 use retort::model::layout::ParameterLayout;
+use retort::model::linear::multiply;
 use retort::model::stored::StoredModel;
 use retort::random::{Purpose, RandomKey};
 use serde_json::{Value, json};
@@ -76,7 +81,7 @@ pub fn write_tokenizer(directory: &Path) {
 /// A two-layer model with seeded random weights: `TinyModel::new("qwen3").set("vocab_size", 304).write(path)`.
 #[derive(Clone)]
 pub struct TinyModel {
-    config: JsonObject,
+    pub config: JsonObject,
     seed: u64,
 }
 
@@ -112,7 +117,7 @@ impl TinyModel {
         let layout = ParameterLayout::new(&parse_config(&self.config).unwrap());
         let tensors = layout.parameters.into_iter().zip(0..).map(|(parameter, index)| {
             let key = RandomKey::derive(self.seed, Purpose::Synthetic, 0, index, 0);
-            let offset = if parameter.name.ends_with("norm.weight") { 1.0 } else { 0.0 };
+            let offset = if parameter.shape.len() == 1 && parameter.name.ends_with(".weight") { 1.0 } else { 0.0 };
             let values = key.generate_values(parameter.range.len(), 0.15).iter().map(|value| value + offset).collect();
             NamedTensor { name: parameter.name, shape: parameter.shape, values }
         });
@@ -145,6 +150,15 @@ pub fn read_all_parameters(model: &StoredModel) -> anyhow::Result<Vec<f32>> {
         values[parameter.range.clone()].copy_from_slice(&model.read_parameter(parameter)?);
     }
     Ok(values)
+}
+
+/// Returns the logits of every token of `sequences`, which are one batch.
+pub fn compute_packed_logits(device: &Device, decoder: &Decoder, sequences: &[&[u32]]) -> Vec<f32> {
+    let batch = PackedBatch::upload(device, sequences.concat(), sequences.iter().map(|tokens| tokens.len())).unwrap();
+    let logits = device.allocate(DType::F32, batch.token_count(), decoder.config.vocab_size).unwrap();
+    let hidden = decoder.forward(device, &batch).unwrap();
+    multiply(device, &logits, (&hidden, &decoder.weights.head), MatmulForm::Forward, None).unwrap();
+    device.download_floats(&logits).unwrap()
 }
 
 #[derive(Clone, Debug, PartialEq)]

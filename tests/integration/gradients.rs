@@ -11,7 +11,7 @@ use retort::model::decoder::{Decoder, TrainableDecoder};
 use crate::fixtures::{TinyModel, encode_bytes, open_model};
 
 /// Moves each tensor along its own gradient, where the loss must change by the step times the gradient's norm.
-fn check_gradient(student: TinyModel) -> anyhow::Result<()> {
+pub fn check_gradient(student: TinyModel) -> anyhow::Result<()> {
     let directory = tempfile::tempdir()?;
     let stored_student = open_model(&student.write(directory.path().join("student")))?;
     let stored_teacher = open_model(&TinyModel::new("llama").with_seed(1).write(directory.path().join("teacher")))?;

@@ -4,17 +4,67 @@ import json
 import sys
 from collections import OrderedDict
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
+
+
+def select_model_class(model_type: str) -> Any:
+    return AutoModelForImageTextToText if model_type == "qwen3_5" else AutoModelForCausalLM
+
+
+def compute_logits(directory: str, token_ids: str) -> list[float]:
+    model_class = select_model_class(AutoConfig.from_pretrained(directory).model_type)
+    model, report = model_class.from_pretrained(directory, dtype=torch.float32, output_loading_info=True)
+    assert not any(report.values()), report
+    with torch.no_grad():
+        logits: list[float] = model(torch.tensor([json.loads(token_ids)])).logits.flatten().tolist()
+    return logits
 
 
 def print_logits(directory: str, token_ids: str) -> None:
-    model, report = AutoModelForCausalLM.from_pretrained(directory, dtype=torch.float32, output_loading_info=True)
-    assert not any(report.values()), report
-    with torch.no_grad():
-        print(json.dumps(model(torch.tensor([json.loads(token_ids)])).logits.flatten().tolist()))
+    print(json.dumps(compute_logits(directory, token_ids)))
+
+
+def print_all_logits(directories: str, token_ids: str) -> None:
+    print(json.dumps({directory: compute_logits(directory, token_ids) for directory in json.loads(directories)}))
+
+
+def write_zoo_models() -> None:
+    """Save a tiny random model of each type in a directory of that name, and print the names."""
+    sizes = {"vocab_size": 264, "hidden_size": 32, "num_hidden_layers": 4}
+    qwen = sizes | {
+        "intermediate_size": 48,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 32,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+        "linear_key_head_dim": 16,
+        "linear_value_head_dim": 8,
+    }
+    rope = {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.5, "mrope_section": [3, 3, 2]}
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
+    configs: dict[str, dict[str, Any]] = {
+        "qwen3_5_text": qwen | {"attention_bias": True},
+        "qwen3_5": {
+            "text_config": qwen | {"rope_parameters": rope},
+            "vision_config": vision | {"patch_size": 2},
+            "tie_word_embeddings": True,
+        },
+        "mamba": sizes,
+        "mamba2": sizes | {"num_heads": 4, "head_dim": 16, "n_groups": 2, "state_size": 8},
+        "rwkv": sizes,
+    }
+    torch.manual_seed(0)
+    for model_type, keys in configs.items():
+        model = select_model_class(model_type).from_config(AutoConfig.for_model(model_type, **keys))
+        for parameter in model.parameters():
+            parameter.data += 0.1 * torch.randn_like(parameter)
+        model.save_pretrained(model_type)
+        print(model_type)
 
 
 def print_loss(rows_path: str, directory: str, adapter_directory: str = "") -> None:

@@ -8,7 +8,6 @@ use retort::backend::cpu::CpuBackend;
 use retort::backend::{DType, Device};
 use retort::data::pipeline::TextSettings;
 use retort::formats::dtype::StorageDType;
-use retort::model::batch::PackedBatch;
 use retort::model::decoder::Decoder;
 use retort::model::stored::StoredModel;
 use serde_json::{Value, json};
@@ -25,16 +24,11 @@ pub fn run_python(directory: impl AsRef<Path>, arguments: &[&str]) -> String {
     expect_success(command.args(arguments).current_dir(directory).env("HF_HUB_OFFLINE", "1")).0
 }
 
-fn compute_logits(model: &StoredModel, ids: &[u32]) -> Vec<f32> {
+pub fn compute_logits(model: &StoredModel, ids: &[u32]) -> Vec<f32> {
     let device = Device::new(Rc::new(CpuBackend::new()), DType::F32, true);
     let decoder =
         Decoder::load(&device, &model.config, ids.len(), |parameter| model.read_parameter(parameter)).unwrap();
-    let batch = PackedBatch::upload(&device, ids.to_vec(), [ids.len()]).unwrap();
-    let states = device.download_floats(&decoder.forward(&device, &batch).unwrap()).unwrap();
-    let head = device.download_floats(&decoder.weights.head).unwrap();
-    let size = model.config.hidden_size;
-    let multiply = |state: &[f32], row: &[f32]| state.iter().zip(row).map(|(state, weight)| state * weight).sum();
-    states.chunks(size).flat_map(|state| head.chunks(size).map(move |row| multiply(state, row))).collect()
+    compute_packed_logits(&device, &decoder, &[ids])
 }
 
 fn assert_same_logits(model: &StoredModel, directory: &Path) {

@@ -28,3 +28,4 @@ mod stored_models;
 mod supervised;
 mod validation;
 mod workspace;
+mod zoo;

@@ -134,11 +134,11 @@ impl Backend for CudaBackend {
     fn check_model_sizes(&self, sizes: &ModelSizes) -> Result<()> {
         let &ModelSizes { hidden_size, head_dim, .. } = sizes;
         if let Some(head_dim) = head_dim {
-        ensure!(
-            attention::HEAD_DIMS.contains(&head_dim),
-            "head_dim is {head_dim}, and the CUDA kernels support {:?}: use --device cpu",
-            attention::HEAD_DIMS
-        );
+            ensure!(
+                attention::HEAD_DIMS.contains(&head_dim),
+                "head_dim is {head_dim}, and the CUDA kernels support {:?}: use --device cpu",
+                attention::HEAD_DIMS
+            );
         }
         for (key, length) in sizes.mlp_sizes.iter().chain(&[("hidden_size", hidden_size)]) {
             ensure!(length % 8 == 0, "{key} is {length}, and the CUDA kernels need a multiple of 8: use --device cpu");

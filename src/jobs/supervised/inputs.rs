@@ -56,8 +56,9 @@ impl Inputs {
         model.notices.iter().chain(&pipeline.notices).for_each(print_notice);
         // Both models must have an embedding for each id.
         let mut config = model.config_json.clone();
-        config["vocab_size"] =
-            teacher.iter().fold(model.config.vocab_size, |size, teacher| size.min(teacher.config.vocab_size)).into();
+        let vocab_size =
+            teacher.iter().fold(model.config.vocab_size, |size, teacher| size.min(teacher.config.vocab_size));
+        config.insert("vocab_size".to_owned(), vocab_size.into());
 
         let files = compute_checksums(settings, &model, teacher.as_ref(), &pipeline)?;
         let mut record = RunRecord::new(data.job.get_name(), device, settings, files)?;

@@ -104,7 +104,8 @@ impl<'a> Builder<'a> {
 
     /// Returns `num_attention_heads`, and the size of each when they divide the hidden state.
     pub fn read_head_sizes(&self) -> Result<(usize, usize)> {
-        let (size, count) = (self.config.hidden_size, self.fields.get_size("num_attention_heads", None, MAX_HEAD_COUNT)?);
+        let (size, count) =
+            (self.config.hidden_size, self.fields.get_size("num_attention_heads", None, MAX_HEAD_COUNT)?);
         ensure!(size.is_multiple_of(count), "hidden_size {size} is not a multiple of num_attention_heads {count}");
         Ok((count, size / count))
     }
@@ -115,7 +116,11 @@ impl<'a> Builder<'a> {
     }
 
     /// Adds adjacent parameters, and returns their indices in the layout.
-    fn add_group(&mut self, tensors: impl IntoIterator<Item = (String, Vec<usize>)>, rule: Initialization) -> Range<usize> {
+    fn add_group(
+        &mut self,
+        tensors: impl IntoIterator<Item = (String, Vec<usize>)>,
+        rule: Initialization,
+    ) -> Range<usize> {
         let Network { layout, initializations, .. } = &mut self.network;
         let start = layout.parameters.len();
         layout.add_group(tensors.into_iter().map(|(name, shape)| (format!("{}{name}", self.scope), shape)));

@@ -143,7 +143,8 @@ impl Network {
     /// `layout` has the parameters of `self.layout`, at their offsets in `buffer`.
     pub fn create_views(&self, config: &DecoderConfig, layout: &ParameterLayout, buffer: &Tensor) -> DecoderWeights {
         let create_view = |&View { ref parameters, column_count }: &View| {
-            let range = layout.parameters[parameters.start].range.start..layout.parameters[parameters.end - 1].range.end;
+            let range =
+                layout.parameters[parameters.start].range.start..layout.parameters[parameters.end - 1].range.end;
             buffer.slice_columns(range.clone()).reshape(range.len() / column_count, column_count)
         };
         let [embedding, head] = [0, if config.is_tied { 0 } else { layout.parameters.len() - 1 }]
@@ -157,7 +158,9 @@ impl Network {
             layers: Vec::new(),
             final_norm: tensors[self.get_final_norm().weight.0].clone(),
             head,
-            linears: linears.map(|(weight, bias)| Linear::new(create_view(weight), bias.as_ref().map(create_view))).collect(),
+            linears: linears
+                .map(|(weight, bias)| Linear::new(create_view(weight), bias.as_ref().map(create_view)))
+                .collect(),
             tensors,
         }
     }
@@ -187,12 +190,13 @@ impl Network {
             Training { model, dropout_rows: dropout_rows.as_ref(), router_loss: Some(router_loss), router_loss_weight };
         let pass = &Pass { device, decoder, batch, mode: Mode::Training(training) };
         let (modulation, mut layers) = (self.run_hypernetwork(pass)?, Vec::new());
-        let (final_residual, hidden) = self.run_layers(pass, modulation.as_ref().map(|(values, _)| values), |saved| {
-            layers.push(match model.recomputes_layers {
-                true => SavedLayer::Input(saved[0].input.clone()),
-                false => SavedLayer::Sublayers(saved),
-            });
-        })?;
+        let (final_residual, hidden) =
+            self.run_layers(pass, modulation.as_ref().map(|(values, _)| values), |saved| {
+                layers.push(match model.recomputes_layers {
+                    true => SavedLayer::Input(saved[0].input.clone()),
+                    false => SavedLayer::Sublayers(saved),
+                });
+            })?;
         Ok((hidden, NetworkActivations { layers, final_residual, modulation, dropout_rows, router_loss_weight }))
     }
 
@@ -206,7 +210,10 @@ impl Network {
 
     fn get_modulation(&self, rows: Option<&Tensor>, layer_index: usize) -> Option<Modulation> {
         let [scale, shift] = [2 * layer_index, 2 * layer_index + 1].map(|row| Some(rows?.slice_rows(row..row + 1)));
-        Some(Modulation { scale: scale?, shift: shift.filter(|_| self.hypernetwork.as_ref().is_some_and(|network| network.has_shift)) })
+        Some(Modulation {
+            scale: scale?,
+            shift: shift.filter(|_| self.hypernetwork.as_ref().is_some_and(|network| network.has_shift)),
+        })
     }
 
     /// Returns the final residual stream and its norm.
@@ -241,7 +248,9 @@ impl Layer {
                 Sublayer::Residual(norm, branch) => {
                     norm.forward(pass, modulation, residual).map(|(sum, rows)| (sum, rows, Some(branch)))?
                 }
-                Sublayer::Norm(norm) => norm.forward(pass, modulation, residual).map(|(sum, rows)| (sum, rows, None))?,
+                Sublayer::Norm(norm) => {
+                    norm.forward(pass, modulation, residual).map(|(sum, rows)| (sum, rows, None))?
+                }
                 Sublayer::Plain(branch) => {
                     assert!(residual.branch.is_none(), "a plain branch follows a residual one");
                     let rows = pass.copy_rows(pass.device.dtype(), &residual.stream)?;
@@ -313,7 +322,8 @@ impl NetworkActivations {
             gradient = layer.backward(pass, values.zip(gradients).as_ref(), saved, (gradient, residual_gradient))?;
             model.parameters.report_final_gradients(device, pass.get_gradient(layer.first_tensor))?;
         }
-        if let (Some(hypernetwork), Some(backward), Some(rows)) = (&network.hypernetwork, backward, modulation_gradient) {
+        if let (Some(hypernetwork), Some(backward), Some(rows)) = (&network.hypernetwork, backward, modulation_gradient)
+        {
             let gradient = backward(pass, pass.copy_rows(device.dtype(), &rows.reshape(1, rows.element_count()))?)?;
             pass.add_product(&pass.get_gradient(hypernetwork.tasks).slice_rows(0..1), &[&gradient])?;
         }

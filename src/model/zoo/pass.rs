@@ -63,7 +63,10 @@ pub enum Mode<'a> {
     Training(Training<'a>),
     Prefill(PrefillSink<'a>),
     /// Each sequence is one token, which continues from its row of the caches and the states.
-    Decode { caches: &'a [LayerCache], states: &'a [Tensor] },
+    Decode {
+        caches: &'a [LayerCache],
+        states: &'a [Tensor],
+    },
 }
 
 #[derive(Clone, Copy)]

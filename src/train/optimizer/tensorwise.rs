@@ -50,12 +50,16 @@ fn describe_state(kind: OptimizerKind, Parameter { name, shape, .. }: &Parameter
     let (is_matrix, [row_count, column_count]) = (shape.len() > 1, get_matrix_shape(shape));
     let [first, second] = ["first_moment", "second_moment"].map(|name| (name, shape.clone()));
     let is_embedding = name.split(['.', '_']).any(|word| word.starts_with("emb"));
+    let is_linear = shape.len() == 2
+        && !is_embedding
+        && !name.ends_with("A_log")
+        && ![HEAD_NAME, "head.weight"].contains(&name.as_str());
     match kind {
         OptimizerKind::Adafactor { .. } if is_matrix => {
             vec![("row_means", vec![row_count]), ("column_means", vec![column_count])]
         }
         OptimizerKind::Adafactor { .. } => vec![second],
-        OptimizerKind::Muon { .. } if is_matrix && !is_embedding && name != HEAD_NAME => vec![first],
+        OptimizerKind::Muon { .. } if is_linear => vec![first],
         OptimizerKind::Shampoo { max_dim, .. } if is_matrix => {
             let [left, right] = [row_count, column_count].map(|size| vec![size; if size > max_dim { 1 } else { 2 }]);
             vec![first, ("left", left.clone()), ("left_root", left), ("right", right.clone()), ("right_root", right)]

@@ -18,15 +18,16 @@ use crate::fixtures::*;
 use crate::workspace::Workspace;
 
 /// Each job with its data. Later flags override these.
-const PRETRAIN: &str = "pretrain --data text.txt --block-size 12";
-const SFT: &str = "sft --data chats.jsonl";
-const DPO: &str = "dpo --data pairs.jsonl";
+pub const PRETRAIN: &str = "pretrain --data text.txt --block-size 12";
+pub const SFT: &str = "sft --data chats.jsonl";
+pub const DPO: &str = "dpo --data pairs.jsonl";
 const JOBS: [&str; 3] = [PRETRAIN, SFT, DPO];
 /// The update is the gradient times `--lr`.
-const PLAIN_SGD: &str = "--optimizer sgd --momentum 0 --scheduler constant --weight-decay 0 --grad-clip 0 --no-shuffle";
+pub const PLAIN_SGD: &str =
+    "--optimizer sgd --momentum 0 --scheduler constant --weight-decay 0 --grad-clip 0 --no-shuffle";
 
 /// Has `model` and the data of `JOBS`, 10 rows each.
-fn create_workspace(model: TinyModel) -> Workspace {
+pub fn create_workspace(model: TinyModel) -> Workspace {
     let workspace = Workspace::create_empty();
     model.write(workspace.join("model"));
     let lines = (0..10).map(|index| format!("{index} squared is {}{}\n", index * index, "!".repeat(index % 4)));
@@ -42,20 +43,20 @@ fn create_job_command(workspace: &Workspace, job: &str, flags: &str) -> Command 
 }
 
 /// Runs a job that must succeed, and returns its standard error.
-fn train(workspace: &Workspace, job: &str, run: &str, flags: &str) -> String {
+pub fn train(workspace: &Workspace, job: &str, run: &str, flags: &str) -> String {
     expect_success(&mut create_job_command(workspace, job, &format!("--out {run} {flags}"))).1
 }
 
-fn read_metric(workspace: &Workspace, run: &str, key: &str) -> Vec<f64> {
+pub fn read_metric(workspace: &Workspace, run: &str, key: &str) -> Vec<f64> {
     workspace.read_column(&format!("{run}/metrics.jsonl"), key)
 }
 
-fn render(workspace: &Workspace, job: &str, flags: &str) -> Vec<Value> {
+pub fn render(workspace: &Workspace, job: &str, flags: &str) -> Vec<Value> {
     parse_rows(&expect_success(&mut create_job_command(workspace, &format!("render {job}"), flags)).0)
 }
 
 /// Asserts that a run which continues from step 2 has the bits of an uninterrupted one. Leaves the latter in `whole`.
-fn assert_resume_is_exact(workspace: &Workspace, job: &str, flags: &str) {
+pub fn assert_resume_is_exact(workspace: &Workspace, job: &str, flags: &str) {
     let flags = format!("--overwrite --save-every 2 --max-checkpoints 9 {flags}");
     train(workspace, job, "whole", &flags);
     let _ = std::fs::remove_dir_all(workspace.join("resumed"));

@@ -19,7 +19,9 @@ fn configure(builder: &mut Builder) -> Result<()> {
     let shape = [builder.read_factor("num_tasks")?, size];
     let tasks = builder.add_tensor("task_embeddings.weight", &shape, Initialization::Standard);
     let hidden_layers = (0..(depth - 1).max(1))
-        .map(|index| builder.add_special_linear(&[(&format!("hypernet.{index}.0"), size)], size, true, Default::default()))
+        .map(|index| {
+            builder.add_special_linear(&[(&format!("hypernet.{index}.0"), size)], size, true, Default::default())
+        })
         .collect();
     let outputs = [("hyper_out", 2 * builder.config.layer_count * builder.config.hidden_size)];
     let output = builder.add_special_linear(&outputs, size, true, [Initialization::Constant(0.0); 2]);

@@ -82,7 +82,12 @@ impl Mamba {
             expansion: builder.add_linear(&[("in_proj", 2 * size)], hidden_size, has_bias),
             convolution: CausalConvolution::new(builder, "conv1d", size, "conv_kernel", has_conv_bias)?,
             selection: builder.add_linear(&[("x_proj", rank + 2 * state_size)], size, false),
-            time_step: builder.add_special_linear(&[("dt_proj", size)], rank, false, [Initialization::Uniform { fan_in: rank }; 2]),
+            time_step: builder.add_special_linear(
+                &[("dt_proj", size)],
+                rank,
+                false,
+                [Initialization::Uniform { fan_in: rank }; 2],
+            ),
             parameters: [
                 builder.add_tensor("dt_proj.bias", &[size], Initialization::TIME_STEP_BIAS),
                 builder.add_tensor("A_log", &[size, state_size], Initialization::LOG_RATES),
@@ -93,7 +98,11 @@ impl Mamba {
         })
     }
 
-    fn list_tensors<'a>(self, rows: &'a SelectiveRows, get: impl Fn(TensorId) -> &'a Tensor) -> SelectiveScanTensors<'a> {
+    fn list_tensors<'a>(
+        self,
+        rows: &'a SelectiveRows,
+        get: impl Fn(TensorId) -> &'a Tensor,
+    ) -> SelectiveScanTensors<'a> {
         let SelectiveRows { values, time_steps, selection: [_, keys, queries] } = rows;
         let [time_step_bias, log_rates, skip] = self.parameters.map(get);
         SelectiveScanTensors { queries, keys, values, time_steps, time_step_bias, log_rates, skip }

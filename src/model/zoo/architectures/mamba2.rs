@@ -44,9 +44,16 @@ impl Mamba2 {
     fn new(builder: &mut Builder) -> Result<Self> {
         let (fields, hidden_size) = (builder.fields, builder.config.hidden_size);
         let (size, value_dim) = (builder.read_factor("expand")? * hidden_size, builder.read_factor("head_dim")?);
-        let (head_count, group_count) = (fields.get_size("num_heads", Some(size / value_dim), size)?, builder.read_factor("n_groups")?);
-        ensure!(head_count * value_dim == size, "num_heads {head_count} times head_dim {value_dim} is not expand times hidden_size, {size}");
-        ensure!(head_count.is_multiple_of(group_count), "num_heads {head_count} is not a multiple of n_groups {group_count}");
+        let (head_count, group_count) =
+            (fields.get_size("num_heads", Some(size / value_dim), size)?, builder.read_factor("n_groups")?);
+        ensure!(
+            head_count * value_dim == size,
+            "num_heads {head_count} times head_dim {value_dim} is not expand times hidden_size, {size}"
+        );
+        ensure!(
+            head_count.is_multiple_of(group_count),
+            "num_heads {head_count} is not a multiple of n_groups {group_count}"
+        );
         builder.add_derived_key("num_heads", head_count);
         let limit = fields.convert("time_step_limit", "[minimum, maximum]", parse_limit)?;
         let rule = MatrixScanRule::StateSpace { time_step_limit: limit.unwrap_or((0.0, f32::INFINITY)) };
@@ -69,7 +76,8 @@ impl Branch for Mamba2 {
         let Self { expansion, convolution, scan, norm, output } = *self;
         let (layout, sizes) = (scan.layout, list_sizes(scan.layout));
         let list_rows = move |mixed: &Tensor, time_steps| {
-            let [values, keys, queries] = split_columns(mixed, [layout.value_size(), layout.key_size(), layout.key_size()]);
+            let [values, keys, queries] =
+                split_columns(mixed, [layout.value_size(), layout.key_size(), layout.key_size()]);
             ScanRows { qkv: [queries, keys, values], decay_logits: Some(time_steps), update_logits: None }
         };
         let [gate, unmixed, time_steps] = split_columns(&pass.project(expansion, &input)?, sizes);
@@ -79,7 +87,8 @@ impl Branch for Mamba2 {
         attach_backward(pass.project(output, &normed)?, move |pass, gradient| {
             let gradient = pass.backpropagate_projection(output, normed, &gradient)?;
             norm.backward(pass, &product, &gradient)?;
-            let (expanded_gradient, mixed_gradient) = (pass.allocate_rows(sizes.iter().sum())?, pass.allocate_like(&unmixed)?);
+            let (expanded_gradient, mixed_gradient) =
+                (pass.allocate_rows(sizes.iter().sum())?, pass.allocate_like(&unmixed)?);
             let [gate_gradient, unmixed_gradient, time_step_gradient] = split_columns(&expanded_gradient, sizes);
             gate.backpropagate_into(pass, &gate_gradient, &gradient)?;
             scan.backward(pass, &list_rows(&mixed_gradient, time_step_gradient), &rows, &gradient)?;

@@ -6,7 +6,8 @@ const DEFAULTS: &str = r#"{"token_kernel": 5, "channel_mlp_hidden": 2048, "mixer
 
 pub static MIXER: Definition = Definition::new("agron_mixer", DEFAULTS, |builder, _| {
     builder.add_branch("norm1", "", |builder| {
-        Ok(CausalConvolution::new(builder, "token_conv", builder.config.hidden_size, "token_kernel", true)?.remove_silu())
+        Ok(CausalConvolution::new(builder, "token_conv", builder.config.hidden_size, "token_kernel", true)?
+            .remove_silu())
     })?;
     builder.add_branch("norm2", "channel_mlp.", ChannelMlp::new)
 });

@@ -107,7 +107,8 @@ pub fn explain_rejection(model_type: &str) -> String {
     let reason = match model_type.strip_prefix("agron_") {
         Some("encdec" | "bart" | "t5") => ENCODER_DECODER_REASON.to_owned(),
         Some(name) => {
-            let remedy = find_definition(name).map(|_| format!("; train the corrected form with pretrain --arch {name}"));
+            let remedy =
+                find_definition(name).map(|_| format!("; train the corrected form with pretrain --arch {name}"));
             format!("its weights belong to an incorrect formula{}", remedy.unwrap_or_default())
         }
         None => {

@@ -50,7 +50,8 @@ struct Experts {
 impl Experts {
     fn new(builder: &mut Builder, layer_index: u32, is_deep: bool) -> Result<Self> {
         let fields = builder.fields;
-        let [expert_count, top_k] = ["num_experts", "num_experts_per_tok"].map(|key| fields.get_size(key, None, MAX_EXPERT_COUNT));
+        let [expert_count, top_k] =
+            ["num_experts", "num_experts_per_tok"].map(|key| fields.get_size(key, None, MAX_EXPERT_COUNT));
         let (expert_count, top_k) = (expert_count?, top_k?);
         ensure!(top_k <= expert_count, "num_experts_per_tok {top_k} exceeds num_experts {expert_count}");
         ensure!(!fields.get_flag("mlp_bias", false)?, "mlp_bias is true, but experts with biases are not supported");
@@ -70,7 +71,8 @@ impl Experts {
             is_aux_loss_pooled: false,
             layer_indices: (0..builder.config.layer_count).collect(),
         });
-        let router = builder.add_tensor("router.weight", &[expert_count, builder.config.hidden_size], Initialization::Standard);
+        let router =
+            builder.add_tensor("router.weight", &[expert_count, builder.config.hidden_size], Initialization::Standard);
         let modules = Vec::from_iter((0..expert_count).map(|expert| format!("experts.{expert}.")));
         let experts = GatedMlp::create_stacked(builder, &modules, size, false);
         let (shared_module, shared_size, dropout) = match is_deep {
@@ -93,16 +95,25 @@ impl Experts {
     fn route_with_losses(self, pass: &Pass, training: Training, routing: &Routing) -> Result<(Tensor, Option<Tensor>)> {
         let (device, logits, expert_count) = (pass.device, &routing.probabilities, routing.expert_count());
         let source = training.model.noise_source.get().filter(|_| self.jitter > 0.0);
-        for (rows, key) in source.iter().flat_map(|source| source.list_keys(pass.batch, Purpose::RouterJitter, self.layer_index)) {
+        for (rows, key) in
+            source.iter().flat_map(|source| source.list_keys(pass.batch, Purpose::RouterJitter, self.layer_index))
+        {
             let values = &logits.slice_rows(rows.clone()).reshape(1, rows.len() * expert_count);
             device.add_noise(&AddNoise { values, key, sigma: self.jitter })?;
         }
-        let logit_gradient = (self.z_loss_coefficient > 0.0).then(|| self.add_z_loss(pass, training, logits)).transpose()?;
+        let logit_gradient =
+            (self.z_loss_coefficient > 0.0).then(|| self.add_z_loss(pass, training, logits)).transpose()?;
         let statistics = &device.allocate_scratch(F32, 1, 2 * expert_count)?;
         device.route_tokens(&RouteTokens { routing, statistics: Some(statistics) })?;
         let (loss, gradient) = (&device.allocate_scratch(F32, 1, 1)?, device.allocate_scratch(F32, 1, expert_count)?);
         let scale = training.router_loss_weight * self.balance_scale;
-        device.compute_router_loss(&RouterLoss { loss, probability_gradients: &gradient, statistics, scale, is_pooled: false })?;
+        device.compute_router_loss(&RouterLoss {
+            loss,
+            probability_gradients: &gradient,
+            statistics,
+            scale,
+            is_pooled: false,
+        })?;
         training.router_loss.map_or(Ok(()), |sum| pass.add_product(sum, &[loss]))?;
         Ok((gradient, logit_gradient))
     }
@@ -110,14 +121,23 @@ impl Experts {
     /// Returns the gradient of `logits`. The loss is the cross-entropy operation with its z-loss term alone.
     fn add_z_loss(self, pass: &Pass, training: Training, logits: &Tensor) -> Result<Tensor> {
         let (device, token_count, expert_count) = (pass.device, logits.row_count(), logits.column_count());
-        let gradient = device.allocate_scratch(F32, token_count, expert_count.next_multiple_of(8))?.slice_columns(0..expert_count);
+        let gradient =
+            device.allocate_scratch(F32, token_count, expert_count.next_multiple_of(8))?.slice_columns(0..expert_count);
         MapElements::new(&gradient, 1.0, &[logits]).run(device)?;
-        let (losses, targets) = (&device.allocate_scratch(F32, token_count, 1)?, &device.allocate_scratch(U32, token_count, 1)?);
+        let (losses, targets) =
+            (&device.allocate_scratch(F32, token_count, 1)?, &device.allocate_scratch(U32, token_count, 1)?);
         device.fill_zero(&FillZero { output: targets })?;
         let z_loss = training.router_loss_weight * self.z_loss_coefficient / token_count as f32;
         let weights = CrossEntropyWeights { z_loss, ..Default::default() };
         let (logits, gradient_scale) = (&gradient, Some(1.0));
-        device.compute_cross_entropy(&CrossEntropy { losses, logits, targets, weights, gradient_scale, row_scales: None })?;
+        device.compute_cross_entropy(&CrossEntropy {
+            losses,
+            logits,
+            targets,
+            weights,
+            gradient_scale,
+            row_scales: None,
+        })?;
         training.router_loss.map_or(Ok(()), |sum| accumulate_rows(device, sum, losses)).map(|()| gradient)
     }
 }
@@ -134,7 +154,8 @@ impl Branch for Experts {
             Some(training) => Some(layer.route_with_losses(pass, training, &routing)?),
             None => device.route_tokens(&RouteTokens { routing: &routing, statistics: None }).map(|()| None)?,
         };
-        let (output, saved) = mlp::forward_experts(device, layer.experts.get_weights(pass), GateKind::Silu, input, routing)?;
+        let (output, saved) =
+            mlp::forward_experts(device, layer.experts.get_weights(pass), GateKind::Silu, input, routing)?;
         let (output, (shared_output, shared_backward)) = (pass.apply_dropout(layer.dropout, output)?, shared.unzip());
         shared_output.map_or(Ok(()), |rows| pass.add_product(&output, &[&rows]))?;
         attach_backward(output, move |pass, gradient| {
@@ -147,7 +168,8 @@ impl Branch for Experts {
                 &pass.apply_dropout(layer.dropout, gradient.clone())?,
                 RouterLossGradients { probabilities, logits: logits.as_ref() },
             )?;
-            shared_backward.map_or(Ok(()), |backward| pass.add_product(&input_gradient, &[&backward(pass, gradient)?]))?;
+            shared_backward
+                .map_or(Ok(()), |backward| pass.add_product(&input_gradient, &[&backward(pass, gradient)?]))?;
             Ok(input_gradient)
         })
     }

@@ -18,12 +18,14 @@ const DEFAULTS: &str = r#"{
 const PREFIXES: [&str; 2] = ["model.", "model.language_model."];
 
 pub static TEXT: Definition = define_type("qwen3_5_text", "Qwen3_5ForCausalLM", PREFIXES);
-pub static MULTIMODAL: Definition = define_type("qwen3_5", "Qwen3_5ForConditionalGeneration", [PREFIXES[1], PREFIXES[0]]);
+pub static MULTIMODAL: Definition =
+    define_type("qwen3_5", "Qwen3_5ForConditionalGeneration", [PREFIXES[1], PREFIXES[0]]);
 
 const fn define_type(model_type: &'static str, class_name: &'static str, prefixes: [&'static str; 2]) -> Definition {
     // The vision encoder, and the layers of multi-token prediction.
     let unused_prefixes = &["model.visual.", "mtp."];
-    let names = TensorNames { prefix: prefixes[0], other_prefix: Some(prefixes[1]), unused_prefixes, ..TensorNames::SHARED };
+    let names =
+        TensorNames { prefix: prefixes[0], other_prefix: Some(prefixes[1]), unused_prefixes, ..TensorNames::SHARED };
     Definition { class_name: Some(class_name), names, configure, ..Definition::new(model_type, DEFAULTS, add_layer) }
 }
 
@@ -39,7 +41,10 @@ fn configure(builder: &mut Builder) -> Result<()> {
         keys.extend(factor.map(|factor| (FACTOR_KEY.to_owned(), factor)));
     }
     let rotary_size = (heads.head_dim as f64 * Fields(&keys).get_number(FACTOR_KEY, None, 0.0..=1.0)?) as usize;
-    ensure!(rotary_size > 0 && rotary_size.is_multiple_of(2), "{FACTOR_KEY} times head_dim is {rotary_size}; expected a positive even number");
+    ensure!(
+        rotary_size > 0 && rotary_size.is_multiple_of(2),
+        "{FACTOR_KEY} times head_dim is {rotary_size}; expected a positive even number"
+    );
     let (theta, scaling) = parse_rope(Fields(&keys), Family::Qwen3)?;
     (builder.config.heads, builder.config.rope) = (heads, scaling.create_rope(theta, rotary_size));
     builder.read_epsilon("rms_norm_eps")
@@ -48,7 +53,9 @@ fn configure(builder: &mut Builder) -> Result<()> {
 fn add_layer(builder: &mut Builder, index: usize) -> Result<()> {
     let layer_count = builder.config.layer_count;
     let expected = format!("a list of num_hidden_layers ({layer_count}) types");
-    let types = builder.fields.convert("layer_types", &expected, |value| value.as_array().filter(|types| types.len() == layer_count))?;
+    let types = builder
+        .fields
+        .convert("layer_types", &expected, |value| value.as_array().filter(|types| types.len() == layer_count))?;
     let has_attention = match types.map(|types| &types[index]) {
         None => (index + 1).is_multiple_of(builder.read_factor("full_attention_interval")?),
         Some(Value::String(name)) if name == "full_attention" || name == "linear_attention" => name == "full_attention",
@@ -74,11 +81,16 @@ struct GatedAttention {
 impl GatedAttention {
     fn new(builder: &mut Builder) -> Result<Self> {
         let (size, heads) = (builder.config.hidden_size, builder.config.heads);
-        let (has_bias, kv_size) = (builder.fields.get_flag("attention_bias", false)?, heads.kv_head_count * heads.head_dim);
+        let (has_bias, kv_size) =
+            (builder.fields.get_flag("attention_bias", false)?, heads.kv_head_count * heads.head_dim);
         Ok(Self {
             query: builder.add_linear(&[("q_proj", 2 * heads.query_size())], size, has_bias),
             key_value: builder.add_linear(&[("k_proj", kv_size), ("v_proj", kv_size)], size, has_bias),
-            norms: builder.add_tensors(&["q_norm.weight", "k_norm.weight"], &[heads.head_dim], Initialization::Constant(0.0)),
+            norms: builder.add_tensors(
+                &["q_norm.weight", "k_norm.weight"],
+                &[heads.head_dim],
+                Initialization::Constant(0.0),
+            ),
             heads: AttentionHeads::new(builder),
             output: builder.add_linear(&[("o_proj", size)], heads.query_size(), has_bias),
         })
@@ -90,13 +102,16 @@ impl Branch for GatedAttention {
         let (Self { query, key_value, norms, heads, output }, layout) = (*self, pass.decoder.config.heads);
         let (token_count, head_dim) = (input.row_count(), layout.head_dim);
         // Views with a row for each head of each token, or for each token.
-        let view_heads = move |rows: &Tensor| rows.reshape(token_count * layout.head_count, rows.column_count() / layout.head_count);
+        let view_heads =
+            move |rows: &Tensor| rows.reshape(token_count * layout.head_count, rows.column_count() / layout.head_count);
         let view_tokens = move |rows: &Tensor| rows.reshape(token_count, layout.query_size());
-        let split_qkv = move |qkv: &Tensor| split_columns(qkv, [layout.query_size(), layout.qkv_size() - layout.query_size()]);
+        let split_qkv =
+            move |qkv: &Tensor| split_columns(qkv, [layout.query_size(), layout.qkv_size() - layout.query_size()]);
         let [queries, gate] = split_columns(&view_heads(&pass.project(query, &input)?), [head_dim; 2]);
         let qkv = pass.allocate_rows(layout.qkv_size())?;
         let [query_block, kv_block] = &split_qkv(&qkv);
-        MapElements::new(query_block, 1.0, &[&view_tokens(&pass.copy_rows(input.dtype(), &queries)?)]).run(pass.device)?;
+        MapElements::new(query_block, 1.0, &[&view_tokens(&pass.copy_rows(input.dtype(), &queries)?)])
+            .run(pass.device)?;
         pass.project_into(kv_block, key_value, &input)?;
         let norm_weights = add_one(pass, pass.get_tensor(norms))?;
         let (context, saved) = heads.forward(pass, qkv, Some(&norm_weights))?;
@@ -108,7 +123,8 @@ impl Branch for GatedAttention {
             gate.backpropagate_into(pass, gate_gradient, &view_heads(gradient))?;
             let norm = Some((&norm_weights, pass.get_gradient(norms)));
             let [query_block, kv_block] = &split_qkv(&AttentionHeads::backward(pass, saved, gradient, norm)?);
-            MapElements::new(query_gradient, 1.0, &[&view_heads(&pass.copy_rows(input.dtype(), query_block)?)]).run(pass.device)?;
+            MapElements::new(query_gradient, 1.0, &[&view_heads(&pass.copy_rows(input.dtype(), query_block)?)])
+                .run(pass.device)?;
             pass.backpropagate_projections(&input, &[(query, gated_query_gradient), (key_value, kv_block)])
         })
     }
@@ -161,8 +177,10 @@ impl Branch for GatedDeltaNet {
         let rows = ScanRows::create_delta(&norm.forward(pass, &qk)?, values, beta, Some(decay));
         let (result, saved) = output.forward(pass, scan.forward(pass, &rows)?, Some(gate))?;
         attach_backward(result, move |pass, gradient| {
-            let (projected_gradient, mixed_gradient) = (pass.allocate_rows(sizes.iter().sum())?, pass.allocate_like(&unmixed)?);
-            let [unmixed_gradient, gate_gradient, beta_gradient, decay_gradient] = split_columns(&projected_gradient, sizes);
+            let (projected_gradient, mixed_gradient) =
+                (pass.allocate_rows(sizes.iter().sum())?, pass.allocate_like(&unmixed)?);
+            let [unmixed_gradient, gate_gradient, beta_gradient, decay_gradient] =
+                split_columns(&projected_gradient, sizes);
             let [qk_gradient, value_gradient] = split_columns(&mixed_gradient, mixed_sizes);
             let targets = ScanRows::create_delta(&qk_gradient, value_gradient, beta_gradient, Some(decay_gradient));
             scan.backward(pass, &targets, &rows, &saved.backpropagate(pass, Some(&gate_gradient), &gradient)?)?;

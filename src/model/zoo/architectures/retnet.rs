@@ -36,7 +36,11 @@ impl Retention {
 impl Branch for Retention {
     fn forward(&self, pass: &Pass, input: Tensor) -> Result<(Tensor, Backward)> {
         let (Self { qkv, gate, scan, output }, size) = (*self, input.column_count());
-        let list_rows = move |qkv: &Tensor| ScanRows { qkv: split_columns(qkv, [size; 3]), decay_logits: None, update_logits: None };
+        let list_rows = move |qkv: &Tensor| ScanRows {
+            qkv: split_columns(qkv, [size; 3]),
+            decay_logits: None,
+            update_logits: None,
+        };
         let rotated = pass.project(qkv, &input)?;
         pass.device.apply_rope(&Rope { qkv: &rotated, raw_qk: None, inputs: create_rope_inputs(pass, None) })?;
         let rows = list_rows(&rotated);
@@ -46,7 +50,12 @@ impl Branch for Retention {
             let gradient = saved.backpropagate(pass, Some(gate_gradient), &gradient)?;
             scan.backward(pass, &list_rows(qkv_gradient), &rows, &gradient)?;
             let inputs = create_rope_inputs(pass, None);
-            pass.device.backpropagate_rope(&RopeGradient { qkv_gradient, norm_weight_gradients: None, raw_qk: None, inputs })?;
+            pass.device.backpropagate_rope(&RopeGradient {
+                qkv_gradient,
+                norm_weight_gradients: None,
+                raw_qk: None,
+                inputs,
+            })?;
             pass.backpropagate_projections(&input, &[(qkv, qkv_gradient), (gate, gate_gradient)])
         })
     }

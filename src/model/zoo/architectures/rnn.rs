@@ -23,14 +23,19 @@ struct RecurrentLayer {
 impl RecurrentLayer {
     fn new(builder: &mut Builder, kind: RecurrenceKind, index: usize) -> Result<Self> {
         let size = builder.config.hidden_size;
-        let (layout, rule) = (RecurrenceLayout { kind, head_count: 1, head_dim: size }, Initialization::Uniform { fan_in: size });
+        let (layout, rule) =
+            (RecurrenceLayout { kind, head_count: 1, head_dim: size }, Initialization::Uniform { fan_in: size });
         let shape = vec![layout.gate_size(), size];
         let weight = builder.add_tensor(&format!("weight_hh_l{index}"), &shape, rule);
         let bias = builder.add_tensor(&format!("bias_hh_l{index}"), &shape[..1], rule);
         Ok(Self {
             dropout: if index > 0 { builder.add_dropout("rnn_dropout")? } else { DropoutSite::default() },
             cell: RecurrentCell::new(builder, layout, weight, Some(bias)),
-            gates: builder.add_raw_linear(vec![(format!("weight_ih_l{index}"), shape)], vec![format!("bias_ih_l{index}")], [rule; 2]),
+            gates: builder.add_raw_linear(
+                vec![(format!("weight_ih_l{index}"), shape)],
+                vec![format!("bias_ih_l{index}")],
+                [rule; 2],
+            ),
         })
     }
 }

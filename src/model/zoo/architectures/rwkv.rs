@@ -50,6 +50,9 @@ struct ShiftedProjections<const COUNT: usize> {
     state: StateId,
 }
 
+/// As `Backward`, with a gradient for each projection.
+type ShiftBackward<const COUNT: usize> = Box<dyn FnOnce(&Pass, [&Tensor; COUNT]) -> Result<Tensor>>;
+
 impl<const COUNT: usize> ShiftedProjections<COUNT> {
     fn new(builder: &mut Builder, outputs: [(&str, usize); COUNT]) -> Self {
         let (size, names) = (builder.config.hidden_size, outputs.map(|(name, _)| format!("time_mix_{name}")));
@@ -66,32 +69,30 @@ impl<const COUNT: usize> ShiftedProjections<COUNT> {
         TokenShift { output, state: None, inputs, sequences: pass.get_sequences() }
     }
 
-    /// Returns the outputs, and the function from their gradients to that of `input`.
-    fn forward(
-        self,
-        pass: &Pass,
-        input: Tensor,
-    ) -> Result<([Tensor; COUNT], impl FnOnce(&Pass, [&Tensor; COUNT]) -> Result<Tensor> + use<COUNT>)> {
+    fn forward(self, pass: &Pass, input: Tensor) -> Result<([Tensor; COUNT], ShiftBackward<COUNT>)> {
         let size = input.column_count();
         let mixed = pass.allocate_rows(COUNT * size)?;
         let (shift, blocks) = (self.create_shift(pass, &mixed, &input), split_columns(&mixed, [size; COUNT]));
         pass.run_with_state(self.state, |state| pass.device.apply_token_shift(&TokenShift { state, ..shift }))?;
         let outputs = self.projections.iter().zip(&blocks).map(|(&projection, block)| pass.project(projection, block));
         let outputs = outputs.collect::<Result<Vec<_>>>()?.try_into().expect("each projection has an output");
-        Ok((outputs, move |pass: &Pass, gradients: [&Tensor; COUNT]| {
-            // From here on, `mixed` holds its own gradient.
-            for ((projection, block), gradient) in self.projections.into_iter().zip(blocks).zip(gradients) {
-                pass.backpropagate_projection(projection, block, gradient)?;
-            }
-            let input_gradient = pass.allocate_like(&input)?;
-            pass.device.backpropagate_token_shift(&TokenShiftGradient {
-                gradients: TokenShiftTensors { input: &input_gradient, mixes: pass.get_gradient(self.mixes) },
-                scratch: &pass.allocate_scan_scratch(self.state)?,
-                output_gradient: &mixed,
-                forward: self.create_shift(pass, &mixed, &input),
-            })?;
-            Ok(input_gradient)
-        }))
+        Ok((
+            outputs,
+            Box::new(move |pass, gradients| {
+                // From here on, `mixed` holds its own gradient.
+                for ((projection, block), gradient) in self.projections.into_iter().zip(blocks).zip(gradients) {
+                    pass.backpropagate_projection(projection, block, gradient)?;
+                }
+                let input_gradient = pass.allocate_like(&input)?;
+                pass.device.backpropagate_token_shift(&TokenShiftGradient {
+                    gradients: TokenShiftTensors { input: &input_gradient, mixes: pass.get_gradient(self.mixes) },
+                    scratch: &pass.allocate_scan_scratch(self.state)?,
+                    output_gradient: &mixed,
+                    forward: self.create_shift(pass, &mixed, &input),
+                })?;
+                Ok(input_gradient)
+            }),
+        ))
     }
 }
 
@@ -120,7 +121,13 @@ impl TimeMix {
         })
     }
 
-    fn create_scan<'a>(self, pass: &'a Pass, output: &'a Tensor, keys: &'a Tensor, values: &'a Tensor) -> ChannelScan<'a> {
+    fn create_scan<'a>(
+        self,
+        pass: &'a Pass,
+        output: &'a Tensor,
+        keys: &'a Tensor,
+        values: &'a Tensor,
+    ) -> ChannelScan<'a> {
         let [log_rates, bonus] = self.parameters.map(|id| pass.get_tensor(id));
         let inputs = ChannelScanTensors { keys, values, log_rates, bonus };
         ChannelScan { output, state: None, inputs, sequences: pass.get_sequences() }

@@ -50,8 +50,14 @@ impl Branch for Xlstm {
         attach_backward(result, move |pass, gradient| {
             let gates = saved_cell.backpropagate(pass, &saved.backpropagate(pass, None, &gradient)?)?;
             let [input_gradient, forget_gradient, direct_gradient] = &split_columns(&gates, sizes);
-            let gradient = pass.backpropagate_projections(&mixed, &[(input_gate, input_gradient), (forget_gate, forget_gradient)])?;
-            pass.backpropagate_onto(convolution.backpropagate(pass, &input, &gradient)?, direct_gates, &input, direct_gradient)
+            let gradient = pass
+                .backpropagate_projections(&mixed, &[(input_gate, input_gradient), (forget_gate, forget_gradient)])?;
+            pass.backpropagate_onto(
+                convolution.backpropagate(pass, &input, &gradient)?,
+                direct_gates,
+                &input,
+                direct_gradient,
+            )
         })
     }
 }

@@ -13,7 +13,13 @@ use crate::model::zoo::pass::{Backward, Branch, LinearId, Mode, Pass, attach_bac
 
 pub fn create_rope_inputs<'a>(pass: &'a Pass, norm_weights: Option<&'a Tensor>) -> RopeInputs<'a> {
     let (config, table) = (&pass.decoder.config, &pass.decoder.rope_table);
-    RopeInputs { heads: config.heads, sequences: pass.get_sequences(), table, norm_weights, epsilon: config.norm_epsilon }
+    RopeInputs {
+        heads: config.heads,
+        sequences: pass.get_sequences(),
+        table,
+        norm_weights,
+        epsilon: config.norm_epsilon,
+    }
 }
 
 /// The part of attention between its projections, with its KV cache.
@@ -28,7 +34,12 @@ impl AttentionHeads {
     }
 
     /// Returns the heads' outputs, and their activations unless the pass decodes.
-    pub fn forward(self, pass: &Pass, qkv: Tensor, norm_weights: Option<&Tensor>) -> Result<(Tensor, Option<HeadActivations>)> {
+    pub fn forward(
+        self,
+        pass: &Pass,
+        qkv: Tensor,
+        norm_weights: Option<&Tensor>,
+    ) -> Result<(Tensor, Option<HeadActivations>)> {
         let (device, inputs) = (pass.device, create_rope_inputs(pass, norm_weights));
         if let Mode::Decode { caches, .. } = pass.mode {
             let (heads, cache, positions) = (inputs.heads, &caches[self.cache_index], &inputs.sequences.positions);
@@ -70,7 +81,8 @@ impl Attention {
     pub fn new(builder: &mut Builder) -> Result<Self> {
         let (fields, config) = (builder.fields, &mut builder.config);
         let (hidden_size, heads) = (config.hidden_size, parse_heads(fields, Family::Llama, config.hidden_size)?);
-        let (has_bias, (theta, scaling)) = (fields.get_flag("attention_bias", false)?, parse_rope(fields, Family::Llama)?);
+        let (has_bias, (theta, scaling)) =
+            (fields.get_flag("attention_bias", false)?, parse_rope(fields, Family::Llama)?);
         (config.heads, config.rope) = (heads, scaling.create_rope(theta, heads.head_dim));
         (config.has_qkv_bias, config.has_output_bias) = (has_bias, has_bias);
         let kv_size = heads.kv_head_count * heads.head_dim;

@@ -18,7 +18,13 @@ pub struct CausalConvolution {
 
 impl CausalConvolution {
     /// Returns a convolution that SiLU follows. `kernel_key` holds its width.
-    pub fn new(builder: &mut Builder, name: &str, channel_count: usize, kernel_key: &str, has_bias: bool) -> Result<Self> {
+    pub fn new(
+        builder: &mut Builder,
+        name: &str,
+        channel_count: usize,
+        kernel_key: &str,
+        has_bias: bool,
+    ) -> Result<Self> {
         let kernel_size = builder.read_factor(kernel_key)?;
         let rule = Initialization::Uniform { fan_in: kernel_size };
         Ok(Self {
@@ -66,6 +72,8 @@ impl CausalConvolution {
 impl Branch for CausalConvolution {
     fn forward(&self, pass: &Pass, input: Tensor) -> Result<(Tensor, Backward)> {
         let layer = *self;
-        attach_backward(layer.convolve(pass, &input)?, move |pass, gradient| layer.backpropagate(pass, &input, &gradient))
+        attach_backward(layer.convolve(pass, &input)?, move |pass, gradient| {
+            layer.backpropagate(pass, &input, &gradient)
+        })
     }
 }

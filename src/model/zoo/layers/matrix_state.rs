@@ -3,7 +3,9 @@
 use anyhow::Result;
 
 use crate::backend::Tensor;
-use crate::backend::operations::{MatrixScan, MatrixScanGradient, MatrixScanLayout, MatrixScanRule, MatrixScanTensors, ScanSizes};
+use crate::backend::operations::{
+    MatrixScan, MatrixScanGradient, MatrixScanLayout, MatrixScanRule, MatrixScanTensors, ScanSizes,
+};
 use crate::model::initialization::Initialization;
 use crate::model::zoo::builder::Builder;
 use crate::model::zoo::pass::{Pass, StateId, TensorId, split_columns};
@@ -39,8 +41,8 @@ impl MatrixState {
             (layout.rule.has_time_step(), "A_log", Initialization::LOG_RATES),
             (layout.rule.has_skip(), "D", Initialization::Constant(1.0)),
         ];
-        let parameters =
-            parameters.map(|(is_used, name, rule)| is_used.then(|| builder.add_tensor(name, &[layout.head_count], rule)));
+        let parameters = parameters
+            .map(|(is_used, name, rule)| is_used.then(|| builder.add_tensor(name, &[layout.head_count], rule)));
         Self { layout, parameters, state: builder.add_state(ScanSizes::Matrix(layout)) }
     }
 

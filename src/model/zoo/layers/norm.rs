@@ -3,7 +3,9 @@
 use anyhow::Result;
 
 use crate::backend::Tensor;
-use crate::backend::operations::{self, AddBias, HeadNormGradient, HeadNormInputs, MapElements, NormKind, PointwiseKind};
+use crate::backend::operations::{
+    self, AddBias, HeadNormGradient, HeadNormInputs, MapElements, NormKind, PointwiseKind,
+};
 use crate::model::initialization::Initialization;
 use crate::model::linear::accumulate_rows;
 use crate::model::residual::{NormLayer, Residual, create_residual_gradient};
@@ -162,7 +164,9 @@ impl NormedOutput {
     pub fn forward(self, pass: &Pass, heads: Tensor, gate: Option<Tensor>) -> Result<(Tensor, SavedOutput)> {
         let normed = self.norm.forward(pass, &heads)?;
         let (product, gate) = match gate {
-            Some(gate) => pass.apply_map(PointwiseKind::Silu, gate, Some(normed)).map(|(rows, gate)| (rows, Some(gate)))?,
+            Some(gate) => {
+                pass.apply_map(PointwiseKind::Silu, gate, Some(normed)).map(|(rows, gate)| (rows, Some(gate)))?
+            }
             None => (normed, None),
         };
         Ok((pass.project(self.projection, &product)?, SavedOutput { layer: self, heads, gate, product }))

@@ -168,7 +168,7 @@ fn update_tensor(kind: OptimizerKind, (name, shape): (&str, &[usize]), weights: 
             let rms = |values: &[f64]| compute_norm(values) / (values.len() as f64).sqrt();
             descend(&direction, rate * rms(weights).max(1e-3) / (rms(&direction) / clip_threshold).max(1.0), rate)
         }
-        OptimizerKind::Muon { adamw_lr, .. } if shape.len() == 1 || name == "embed_tokens" => {
+        OptimizerKind::Muon { adamw_lr, .. } if shape.len() != 2 || name == "embed_tokens" => {
             let rate = adamw_lr * rate / STEPS[1].0;
             descend(&map_histories(&|values| compute_adam_direction(values, 1e-8)), rate, rate)
         }

@@ -1,0 +1,195 @@
+//! What every architecture must show.
+
+use std::rc::Rc;
+
+use anyhow::Result;
+use retort::backend::cpu::CpuBackend;
+use retort::backend::{DType, Device};
+use retort::model::decoder::Decoder;
+use retort::random::RandomKey;
+use retort::rollout::{Request, Rollout, RolloutSettings, Sampling};
+
+use super::{compute_difference, create_model};
+use crate::devices::assert_metrics_agree;
+use crate::emulated::collect_report;
+use crate::fixtures::*;
+use crate::gradients::check_gradient;
+use crate::supervised::{DPO, PLAIN_SGD, PRETRAIN, SFT, assert_resume_is_exact, create_workspace, read_metric, train};
+use crate::workspace::{Workspace, assert_close};
+
+const TEXT: &str = "A text that is longer than the chunks of every scan, and than any kernel.";
+const OPD: &str = "opd --student model --teacher teacher --data chats.jsonl --max-gen-len 5 --max-steps 2 --lr 1e-3";
+/// Logits are of order 1.
+const LOGIT_TOLERANCE: f32 = 1e-4;
+
+/// A later token changes no earlier logit, a packed sequence equals itself alone, and decoding equals the forward pass.
+fn check_inference(workspace: &Workspace) -> Result<()> {
+    let (model, text) = (open_model(&workspace.join("model"))?, encode_bytes(TEXT));
+    let device = &Device::new(Rc::new(CpuBackend::new()), DType::F32, true);
+    let decoder = &Decoder::load(device, &model.config, 2 * text.len(), |parameter| model.read_parameter(parameter))?;
+    let compute = |sequences: &[&[u32]]| compute_packed_logits(device, decoder, sequences);
+    let (whole, boundary) = (compute(&[&text]), 40 * TOKEN_COUNT);
+    let changed = compute(&[&[&text[..40], &text[..text.len() - 40]].concat()]);
+    assert!(whole[..boundary] == changed[..boundary], "a later token changed an earlier logit");
+    assert!(compute_difference(&whole[boundary..], &changed[boundary..]) > 0.01);
+
+    let sequences = [&text[5..12], &text[..1], &text[..], &text[20..22]];
+    let alone = Vec::from_iter(sequences.iter().flat_map(|sequence| compute(&[sequence])));
+    assert!(compute_difference(&compute(&sequences), &alone) < LOGIT_TOLERANCE, "packing changed the logits");
+
+    let sampling = Sampling { temperature: 1.0, top_k: 0, top_p: 1.0 };
+    let settings = RolloutSettings { sampling, max_prompt_length: text.len(), max_completion_length: 7 };
+    // The second prompt leaves nothing to prefill, and the last two share a prefill.
+    let prompts = sequences.into_iter().chain([sequences[3]]).zip(0..);
+    let requests =
+        Vec::from_iter(prompts.map(|(prompt, key)| Request { prompt, key: RandomKey([key, 0]), max_length: None }));
+    let (completions, logits) =
+        Rollout::new(device, decoder, settings, |_| true, &[])?.generate_with_logits(&requests)?;
+    for ((request, completion), actual) in
+        requests.iter().zip(completions).zip(device.download_floats(&logits)?.chunks(TOKEN_COUNT))
+    {
+        let expected = compute(&[&[request.prompt, &completion[..6]].concat()]);
+        let difference = compute_difference(actual, &expected[expected.len() - TOKEN_COUNT..]);
+        assert!(difference < LOGIT_TOLERANCE, "decoding after {} tokens differs by {difference}", request.prompt.len());
+    }
+    Ok(())
+}
+
+fn check_training(workspace: &Workspace, name: &str) {
+    assert_resume_is_exact(workspace, SFT, "--max-steps 3 --batch-size 2 --accumulation-steps 1");
+    let flags = format!("{PLAIN_SGD} --max-steps 1 --lr 0.1");
+    train(workspace, DPO, "dpo", &flags);
+    assert_close(&read_metric(workspace, "dpo", "loss"), &[2f64.ln()], 0.5);
+
+    train(workspace, PRETRAIN, "stored", &format!("{flags} --algorithm mixup"));
+    train(
+        workspace,
+        PRETRAIN,
+        "recomputed",
+        &format!("{flags} --algorithm mixup --algorithm activation_checkpointing"),
+    );
+    assert!(workspace.read_weights("stored/final") == workspace.read_weights("recomputed/final"));
+
+    std::fs::write(workspace.join("short.txt"), "abracadabra, ".repeat(8)).unwrap();
+    let model = match name {
+        "layer_norm" | "qwen3_5_text" => "--model model".to_owned(),
+        _ => format!(
+            r#"--arch {name} --tokenizer model --config-json {{"hidden_size":32,"intermediate_size":32,"num_hidden_layers":2,"channel_mlp_hidden":32}}"#
+        ),
+    };
+    let flags =
+        "--block-size 26 --batch-size 2 --accumulation-steps 1 --epochs 99 --max-steps 60 --lr 2e-2 --warmup-steps 5";
+    expect_success(&mut create_command(
+        workspace,
+        &format!("pretrain --data short.txt --device cpu --threads 1 --out fit {model} {flags}"),
+    ));
+    // The previous character alone leaves a loss of 0.4.
+    let losses = read_metric(workspace, "fit", "loss");
+    assert!(losses[0] > 4.0 && losses[59] < 0.2, "{losses:?}");
+}
+
+/// Has `model`, and a `teacher` of the same type.
+fn create_pair(name: &str) -> Workspace {
+    let workspace = create_workspace(create_model(name));
+    create_model(name).with_seed(1).write(workspace.join("teacher"));
+    workspace
+}
+
+fn check_on_cpu(name: &str) {
+    let workspace = &create_pair(name);
+    check_inference(workspace).unwrap();
+    check_gradient(create_model(name)).unwrap();
+    check_training(workspace, name);
+    std::fs::write(workspace.join("plain.jinja"), "{{ messages[0].content }}").unwrap();
+    let (text, _) = expect_success(&mut create_command(
+        workspace,
+        "generate --model fit/final --device cpu --chat-template plain.jinja --prompt cadab --top-k 1 --max-gen-len 9",
+    ));
+    assert_contains(&text, &["ra, abrac"]);
+}
+
+/// Distillation decodes, runs a teacher and takes training steps.
+fn check_on_emulator(name: &str) {
+    let workspace = &create_pair(name);
+    let flags = "--dtype float32 --num-generations 2 --max-steps 1";
+    expect_success(&mut create_command(workspace, &format!("{OPD} {flags} --device cpu --out cpu")));
+    collect_report(workspace, 75, &format!("{OPD} {flags} --teacher-offload --checked --out gpu"));
+    assert_metrics_agree(&workspace.join("gpu"), &workspace.join("cpu"), 1e-4);
+
+    let flags = "--dtype bfloat16 --max-steps 1 --batch-size 2 --accumulation-steps 1";
+    train(workspace, PRETRAIN, "cpu16", flags);
+    collect_report(workspace, 90, &format!("{PRETRAIN} --model model {flags} --out gpu16"));
+    for key in ["loss", "grad_norm"] {
+        assert_close(&read_metric(workspace, "gpu16", key), &read_metric(workspace, "cpu16", key), 0.02);
+    }
+}
+
+macro_rules! define_tests {
+    ($($name:ident)*) => {$(
+        mod $name {
+            #[test]
+            fn is_causal_differentiable_and_trainable() {
+                super::check_on_cpu(stringify!($name));
+            }
+
+            #[test]
+            fn follows_the_cpu_on_the_emulator() {
+                super::check_on_emulator(stringify!($name));
+            }
+        }
+    )*};
+}
+
+define_tests!(llama transformer layer_norm hyper moe deepmoe conv mixer mamba hybrid mamba2 retnet gla deltanet gru lstm xlstm rwkv qwen3_5_text);
+
+#[test]
+fn a_transformer_teacher_distils_into_a_mamba_student() {
+    let workspace = &create_workspace(create_model("mamba"));
+    create_model("transformer").write(workspace.join("teacher"));
+    let flags = "--device cpu --threads 1 --out run --epochs 9 --max-steps 40 --lr 3e-3";
+    expect_success(&mut create_command(workspace, &format!("{OPD} {flags}")));
+    let losses = read_metric(workspace, "run", "loss");
+    let [first, last] = [0, 35].map(|start| losses[start..start + 5].iter().sum::<f64>());
+    assert!(last < 0.8 * first, "{losses:?}");
+}
+
+#[test]
+fn adapters_train_decode_and_merge() {
+    for name in ["qwen3_5_text", "mamba", "rwkv", "hyper", "deepmoe", "xlstm"] {
+        let workspace = &create_pair(name);
+        let flags = "--device cpu --threads 1 --out run --lora-rank 4 --lora-dropout 0.1 --lr 1e-2 --checked";
+        expect_success(&mut create_command(workspace, &format!("{OPD} {flags}")));
+        expect_success(&mut create_command(
+            workspace,
+            "export --model model --adapter run/final --format merged --out merged",
+        ));
+        assert!(workspace.read_weights("merged") != workspace.read_weights("model"));
+        let [adapted, merged] = ["model --adapter run/final", "merged"].map(|model| {
+            let flags = "--device cpu --prompt hello --top-k 1 --max-gen-len 12";
+            expect_success(&mut create_command(workspace, &format!("generate --model {model} {flags}"))).0
+        });
+        assert_eq!(adapted, merged, "{name}");
+    }
+    let workspace = &create_workspace(create_model("gru"));
+    expect_failure(
+        &mut create_command(workspace, &format!("{SFT} --model model --out run --lora-rank 4")),
+        &["LoRA", "none"],
+    );
+}
+
+#[test]
+fn muon_takes_only_the_matrices_of_linear_layers() {
+    for name in ["mamba", "rwkv"] {
+        let workspace = &create_workspace(create_model(name).set("tie_word_embeddings", false));
+        train(
+            workspace,
+            PRETRAIN,
+            "run",
+            "--optimizer muon:adamw_lr=1e-30 --max-steps 1 --scheduler constant --warmup-steps 0",
+        );
+        for (initial, trained) in workspace.read_weights("model").iter().zip(&workspace.read_weights("run/final")) {
+            let is_excluded = ["embeddings", "head", "A_log"].iter().any(|part| initial.name.contains(part));
+            assert_eq!(initial != trained, initial.shape.len() == 2 && !is_excluded, "{}", initial.name);
+        }
+    }
+}
