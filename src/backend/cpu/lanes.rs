@@ -3,6 +3,7 @@
 
 use std::ops::{Add, AddAssign, Div, Mul, Neg, Sub};
 
+use super::functions::{Function, Sigmoid};
 use super::vector::{compute_exp, compute_ln};
 
 pub const LANE_COUNT: usize = 16;
@@ -24,7 +25,7 @@ macro_rules! map_lanes {
 
 #[inline(always)]
 pub fn compute_sigmoid(x: f32) -> f32 {
-    (1.0 + compute_exp(-x)).recip()
+    Sigmoid::evaluate(x).0
 }
 
 #[inline(always)]

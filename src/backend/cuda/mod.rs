@@ -4,7 +4,9 @@ mod activation;
 mod attention;
 mod blas;
 mod cached_attention;
+mod channel_scan;
 mod context;
+mod convolution;
 mod cross_entropy;
 mod decision;
 mod decode;
@@ -16,15 +18,19 @@ mod head_norm;
 mod host_buffer;
 mod jsd;
 mod launch;
+mod matrix_scan;
 pub mod modules;
 mod moe;
 mod norm;
 mod operations;
 mod optimizer;
 mod pointwise;
+mod recurrence;
 mod rope;
 mod rows;
 mod sampling;
+mod scan;
+mod selective_scan;
 mod strided;
 mod transfer;
 mod tuning;
@@ -41,6 +47,7 @@ use self::host_buffer::CudaHostBuffer;
 use self::launch::Launcher;
 use self::transfer::Transfers;
 pub use self::tuning::Tuning;
+use super::operations::{ScanSizes, Sequences};
 use super::{Backend, DType, DeviceInfo, Download, HostBuffer, ModelSizes, Tensor};
 
 /// Room for the partial sums of one operation.
@@ -145,6 +152,14 @@ impl Backend for CudaBackend {
         }
         norm::check_hidden_size(hidden_size)?;
         sizes.expert_counts.map_or(Ok(()), |(expert_count, top_k)| moe::check_router_sizes(expert_count, top_k))
+    }
+
+    fn check_scan_sizes(&self, sizes: ScanSizes) -> Result<()> {
+        scan::check_sizes(sizes)
+    }
+
+    fn count_scan_scratch(&self, sizes: ScanSizes, sequences: &Sequences) -> usize {
+        scan::count_scratch(sizes, sequences)
     }
 
     fn allocate(&self, byte_count: usize) -> Result<u64> {

@@ -4,8 +4,9 @@ use anyhow::Result;
 use cudarc::driver::result;
 
 use super::{
-    CudaBackend, activation, attention, cached_attention, cross_entropy, decision, elementwise, grouped_gemm,
-    head_norm, jsd, moe, norm, optimizer, pointwise, rope, rows,
+    CudaBackend, activation, attention, cached_attention, channel_scan, convolution, cross_entropy, decision,
+    elementwise, grouped_gemm, head_norm, jsd, matrix_scan, moe, norm, optimizer, pointwise, recurrence, rope, rows,
+    selective_scan,
 };
 use crate::backend::Operations;
 use crate::backend::decode::{AttendToCache, DecodeTokens, SampleTokens, StoreKv};
@@ -97,52 +98,52 @@ impl Operations for CudaBackend {
         decision::compute_loss(self, arguments)
     }
 
-    fn apply_convolution(&self, _arguments: &Convolution) -> Result<()> {
-        anyhow::bail!("this operation has no CUDA kernel")
+    fn apply_convolution(&self, arguments: &Convolution) -> Result<()> {
+        convolution::apply_convolution(self, arguments)
     }
 
-    fn backpropagate_convolution(&self, _arguments: &ConvolutionGradient) -> Result<()> {
-        anyhow::bail!("this operation has no CUDA kernel")
+    fn backpropagate_convolution(&self, arguments: &ConvolutionGradient) -> Result<()> {
+        convolution::backpropagate_convolution(self, arguments)
     }
 
-    fn apply_token_shift(&self, _arguments: &TokenShift) -> Result<()> {
-        anyhow::bail!("this operation has no CUDA kernel")
+    fn apply_token_shift(&self, arguments: &TokenShift) -> Result<()> {
+        convolution::apply_token_shift(self, arguments)
     }
 
-    fn backpropagate_token_shift(&self, _arguments: &TokenShiftGradient) -> Result<()> {
-        anyhow::bail!("this operation has no CUDA kernel")
+    fn backpropagate_token_shift(&self, arguments: &TokenShiftGradient) -> Result<()> {
+        convolution::backpropagate_token_shift(self, arguments)
     }
 
-    fn apply_selective_scan(&self, _arguments: &SelectiveScan) -> Result<()> {
-        anyhow::bail!("this operation has no CUDA kernel")
+    fn apply_selective_scan(&self, arguments: &SelectiveScan) -> Result<()> {
+        selective_scan::apply(self, arguments)
     }
 
-    fn backpropagate_selective_scan(&self, _arguments: &SelectiveScanGradient) -> Result<()> {
-        anyhow::bail!("this operation has no CUDA kernel")
+    fn backpropagate_selective_scan(&self, arguments: &SelectiveScanGradient) -> Result<()> {
+        selective_scan::backpropagate(self, arguments)
     }
 
-    fn apply_channel_scan(&self, _arguments: &ChannelScan) -> Result<()> {
-        anyhow::bail!("this operation has no CUDA kernel")
+    fn apply_channel_scan(&self, arguments: &ChannelScan) -> Result<()> {
+        channel_scan::apply(self, arguments)
     }
 
-    fn backpropagate_channel_scan(&self, _arguments: &ChannelScanGradient) -> Result<()> {
-        anyhow::bail!("this operation has no CUDA kernel")
+    fn backpropagate_channel_scan(&self, arguments: &ChannelScanGradient) -> Result<()> {
+        channel_scan::backpropagate(self, arguments)
     }
 
-    fn apply_matrix_scan(&self, _arguments: &MatrixScan) -> Result<()> {
-        anyhow::bail!("this operation has no CUDA kernel")
+    fn apply_matrix_scan(&self, arguments: &MatrixScan) -> Result<()> {
+        matrix_scan::apply(self, arguments)
     }
 
-    fn backpropagate_matrix_scan(&self, _arguments: &MatrixScanGradient) -> Result<()> {
-        anyhow::bail!("this operation has no CUDA kernel")
+    fn backpropagate_matrix_scan(&self, arguments: &MatrixScanGradient) -> Result<()> {
+        matrix_scan::backpropagate(self, arguments)
     }
 
-    fn apply_recurrence(&self, _arguments: &Recurrence) -> Result<()> {
-        anyhow::bail!("this operation has no CUDA kernel")
+    fn apply_recurrence(&self, arguments: &Recurrence) -> Result<()> {
+        recurrence::apply(self, arguments)
     }
 
-    fn backpropagate_recurrence(&self, _arguments: &RecurrenceGradient) -> Result<()> {
-        anyhow::bail!("this operation has no CUDA kernel")
+    fn backpropagate_recurrence(&self, arguments: &RecurrenceGradient) -> Result<()> {
+        recurrence::backpropagate(self, arguments)
     }
 
     fn route_tokens(&self, arguments: &RouteTokens) -> Result<()> {
