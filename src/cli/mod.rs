@@ -3,6 +3,7 @@
 mod adapter;
 pub mod arguments;
 mod bench;
+mod completions;
 mod decisions;
 mod demo;
 mod doctor;
@@ -13,6 +14,7 @@ mod original;
 mod original_supervised;
 mod predict;
 mod render;
+mod report;
 mod rlcd;
 mod sampling;
 mod supervised;
@@ -63,6 +65,8 @@ enum Command {
     Generate(generate::GenerateArguments),
     /// Writes the token sequences that a job would train on
     Render(render::RenderArguments),
+    /// Writes one HTML page with the curves of one or several runs
+    Report(report::ReportArguments),
     /// Converts a model to Qwen3 or to a .pth file, or merges an adapter into it
     Export(export::ExportArguments),
     /// Compares every CUDA kernel with its CPU reference
@@ -71,6 +75,8 @@ enum Command {
     Bench(bench::BenchArguments),
     /// Reports the GPUs, the driver and cuBLAS, and the fix for each problem
     Doctor,
+    /// Prints the script that completes commands and flags in a shell
+    Completions(completions::CompletionsArguments),
 }
 
 impl Command {
@@ -86,10 +92,12 @@ impl Command {
             Self::Demo(arguments) => arguments.run(),
             Self::Generate(arguments) => arguments.run(),
             Self::Render(arguments) => arguments.run(),
+            Self::Report(arguments) => arguments.run(),
             Self::Export(arguments) => arguments.run(),
             Self::Verify(arguments) => arguments.run(),
             Self::Bench(arguments) => arguments.run(),
             Self::Doctor => doctor::run(),
+            Self::Completions(arguments) => arguments.run(&create_command()),
         }
     }
 }
@@ -115,12 +123,16 @@ pub fn run() -> ExitCode {
     }
 }
 
-fn parse_command_line() -> Result<CommandLine> {
+fn create_command() -> clap::Command {
     let mut command = CommandLine::command().mut_subcommand("opd", original::add_hidden_flags);
     for name in ["pretrain", "sft", "dpo"] {
         command = command.mut_subcommand(name, original_supervised::add_hidden_flags);
     }
-    let matches = command.try_get_matches()?;
+    command
+}
+
+fn parse_command_line() -> Result<CommandLine> {
+    let matches = create_command().try_get_matches()?;
     Ok(CommandLine::from_arg_matches(&matches)?)
 }
 

@@ -45,9 +45,9 @@ pub struct OpdArguments {
     sampling: SamplingArguments,
     #[command(flatten)]
     pub training: TrainingArguments,
-    /// Steps between rows of samples.jsonl; 0 is off
-    #[arg(long, value_name = "N", default_value_t = 20, help_heading = "Run")]
-    sample_every: usize,
+    /// Steps between rows of samples.jsonl; 0 is off. With this flag, report.html shows them [default: 20]
+    #[arg(long, value_name = "N", help_heading = "Run")]
+    sample_every: Option<usize>,
     /// The dtype of final/ and best/: float32, bfloat16 or float16; 16 bits round small updates away
     #[arg(long, value_name = "DTYPE", default_value = "float32", help_heading = "Run")]
     save_dtype: StorageDType,
@@ -94,7 +94,8 @@ impl OpdArguments {
             training: self.training.create_settings("opd", self.compute.seed)?,
             eval_data: self.training.eval_data,
             eval_fraction: self.training.eval_fraction,
-            sample_every: self.sample_every,
+            sample_every: self.sample_every.unwrap_or(20),
+            reports_samples: self.sample_every.is_some(),
             save_dtype: self.save_dtype,
             teacher_offload: self.teacher_offload,
             no_graphs: self.compute.no_graphs,

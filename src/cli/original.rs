@@ -154,7 +154,7 @@ impl OriginalArguments {
             (self.debug_mode, "--debug_mode has no effect: samples.jsonl gets a rollout every --sample-every steps"),
             (
                 self.use_wandb || wandb_options.iter().any(|option| option.is_some()),
-                "--use_wandb and its options have no effect: metrics are written to metrics.jsonl",
+                "--use_wandb and its options have no effect: metrics are written to metrics.jsonl, and to tensorboard/ for wandb sync",
             ),
             (
                 self.student_num_layers.or(self.teacher_num_layers).is_some(),

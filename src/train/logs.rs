@@ -1,35 +1,49 @@
 //! The JSON Lines logs of a run. Each row has a `step`.
 
+use std::cell::RefCell;
 use std::fs::{self, File};
 use std::io::{ErrorKind, Write};
 use std::path::{Path, PathBuf};
+use std::rc::Rc;
 
 use anyhow::{Context, Result};
 use serde_json::Value;
 
 use super::Metrics;
+use super::events::EventWriter;
 use crate::formats::atomic::write_file;
 
 pub const LOG_NAMES: [&str; 3] = ["metrics.jsonl", "eval.jsonl", "samples.jsonl"];
+
+/// What also gets the numbers of a log's rows, and the start of their tags.
+type EventTarget = (Rc<RefCell<EventWriter>>, &'static str);
 
 /// The file is created with its first row.
 pub struct Log {
     path: PathBuf,
     file: Option<File>,
     last_row: Option<Metrics>,
+    events: Option<EventTarget>,
 }
 
 impl Log {
     /// Starts a log with the rows of `source` up to `last_step`, or with none.
-    fn start(path: PathBuf, source: Option<(PathBuf, usize)>) -> Result<Self> {
+    fn start(path: PathBuf, source: Option<(PathBuf, usize)>, events: Option<EventTarget>) -> Result<Self> {
         let mut rows = Vec::new();
         if let Some((source_path, last_step)) = source {
             rows = read_rows(&source_path)?;
             rows.retain(|row| get_step(row).is_some_and(|step| step <= last_step));
         }
-        let mut log = Self { path, file: None, last_row: None };
+        let mut log = Self { path, file: None, last_row: None, events };
+        rows.iter().for_each(|row| log.write_event(row));
         log.replace_rows(rows)?;
         Ok(log)
+    }
+
+    fn write_event(&self, row: &Metrics) {
+        let (Some((writer, prefix)), Some(step)) = (&self.events, get_step(row)) else { return };
+        let scalars = list_scalars(row).into_iter().map(|(key, value)| (format!("{prefix}/{key}"), value));
+        writer.borrow_mut().append_scalars(step, scalars);
     }
 
     fn replace_rows(&mut self, mut rows: Vec<Metrics>) -> Result<()> {
@@ -52,6 +66,7 @@ impl Log {
             empty => empty.insert(File::options().create(true).append(true).open(&self.path).with_context(describe)?),
         };
         file.write_all(format_row(&row).as_bytes()).with_context(describe)?;
+        self.write_event(&row);
         Ok(self.last_row.insert(row))
     }
 
@@ -69,8 +84,12 @@ pub struct Logs {
 impl Logs {
     /// `source` is the run directory whose rows are kept, and the last step to keep.
     pub fn start(run_path: &Path, source: Option<(&Path, usize)>) -> Result<Self> {
+        let writer = Rc::new(RefCell::new(EventWriter::create(run_path)));
         let [metrics, evaluations, samples] =
-            LOG_NAMES.map(|name| Log::start(run_path.join(name), source.map(|(path, step)| (path.join(name), step))));
+            [(0, Some("train")), (1, Some("eval")), (2, None)].map(|(index, prefix)| {
+                let (name, events) = (LOG_NAMES[index], prefix.map(|prefix| (Rc::clone(&writer), prefix)));
+                Log::start(run_path.join(name), source.map(|(path, step)| (path.join(name), step)), events)
+            });
         Ok(Self { metrics: metrics?, evaluations: evaluations?, samples: samples? })
     }
 
@@ -102,6 +121,21 @@ pub fn read_rows(path: &Path) -> Result<Vec<Metrics>> {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(Vec::new()),
         Err(error) => Err(error).with_context(|| format!("cannot read {}", path.display())),
     }
+}
+
+/// Returns a row's numbers but its step. Those of each part of an evaluation have keys like `questions/NAME/acc`.
+pub fn list_scalars(row: &Metrics) -> Vec<(String, f64)> {
+    let list_numbers = |prefix: String, fields: &Metrics| {
+        let numbers = fields.iter().filter(|(key, _)| *key != "step");
+        Vec::from_iter(numbers.filter_map(|(key, value)| Some((format!("{prefix}{key}"), value.as_f64()?))))
+    };
+    let mut scalars = list_numbers(String::new(), row);
+    for (key, parts) in row.iter().filter_map(|(key, value)| Some((key, value.as_object()?))) {
+        for (name, fields) in parts.iter().filter_map(|(name, value)| Some((name, value.as_object()?))) {
+            scalars.extend(list_numbers(format!("{key}/{name}/"), fields));
+        }
+    }
+    scalars
 }
 
 fn get_step(row: &Metrics) -> Option<usize> {

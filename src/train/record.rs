@@ -15,7 +15,7 @@ use crate::backend::Device;
 pub const FORMAT_VERSION: u64 = 1;
 
 /// Settings that a resume may change. Paths are among them, because their files are compared by content.
-const MUTABLE_SETTINGS: &[&str] = &[
+pub(super) const MUTABLE_SETTINGS: &[&str] = &[
     "out",
     "device",
     "threads",
@@ -24,6 +24,7 @@ const MUTABLE_SETTINGS: &[&str] = &[
     "log_every",
     "eval_every",
     "sample_every",
+    "reports_samples",
     "save_every",
     "save_dtype",
     "max_checkpoints",

@@ -12,11 +12,12 @@ use super::artifact::{Manifest, copy_artifact, list_names, remove_artifact, remo
 use super::cache::{CacheLocations, remove_caches};
 use super::checkpoint::{Checkpoint, list_checkpoints, parse_checkpoint_name};
 use super::logs::{LOG_NAMES, Logs};
+use super::page::PAGE_NAME;
 use super::record::{NewerFormat, RunRecord, read_versioned};
 use crate::console::{print_notice, print_warning};
 use crate::formats::atomic::write_file;
 
-const RECORD_NAME: &str = "run.json";
+pub(super) const RECORD_NAME: &str = "run.json";
 const LOCK_NAME: &str = ".lock";
 pub const FINAL_NAME: &str = "final";
 pub const LAST_NAME: &str = "last";
@@ -132,7 +133,8 @@ impl RunDirectory {
         job_files: &[&str],
     ) -> Result<Option<PreparedRun>> {
         let last_name = settings.optimizer.algorithms.has_average().then_some(LAST_NAME);
-        record.results = Some(job_files.iter().copied().chain(last_name).map(str::to_owned).collect());
+        record.results =
+            Some(job_files.iter().copied().chain([PAGE_NAME]).chain(last_name).map(str::to_owned).collect());
         // A record that lists no results had the same ones, if it had the same job and algorithms.
         if let Some(saved) = &mut self.saved_record
             && (saved.results.is_none() && saved.job == record.job)

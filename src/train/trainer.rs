@@ -8,14 +8,16 @@ use anyhow::{Context, Result, anyhow, bail};
 use super::algorithm::find_algorithm;
 use super::artifact::{Manifest, StagingDirectory};
 use super::batches::BatchPlan;
+use super::card::write_model_card;
 use super::checkpoint::{CheckpointWriter, format_checkpoint_name};
 use super::logs::{LOG_NAMES, Logs, read_rows};
 use super::optimizer::{Optimizer, WeightSelection};
+use super::page::write_page;
 use super::progress::Progress;
 use super::push::Pusher;
 use super::run_directory::{BEST_NAME, FINAL_NAME, LAST_NAME, PreparedRun};
 use super::signals::{Interrupted, StopRequest};
-use super::{Job, Metrics, TrainSettings, create_metrics, finish_step};
+use super::{Job, Metrics, RunRecord, TrainSettings, create_metrics, finish_step};
 use crate::console::{print_line, print_warning};
 
 /// The interval of checkpoints at `--save-every 0`.
@@ -51,12 +53,13 @@ pub fn train(job: &mut dyn Job, optimizer: &Optimizer, settings: &TrainSettings,
         optimizer,
         settings,
         run_path,
+        record: &run.record,
         plan,
         logs,
         pusher,
         step,
     };
-    trainer.run_steps(&stop_request)
+    trainer.run_steps(&stop_request).inspect(|()| write_page(run_path))
 }
 
 /// Returns the learning rate of `step`, and what replaces the optimizer's first beta or momentum.
@@ -81,6 +84,7 @@ struct Trainer<'a> {
     optimizer: &'a Optimizer<'a>,
     settings: &'a TrainSettings,
     run_path: &'a Path,
+    record: &'a RunRecord,
     plan: BatchPlan,
     logs: Logs,
     checkpoints: CheckpointWriter<'a>,
@@ -234,6 +238,7 @@ impl Trainer<'_> {
         let result = StagingDirectory::create(&target).and_then(|staging| {
             let selection = if name == LAST_NAME { WeightSelection::Last } else { WeightSelection::Averaged };
             self.optimizer.use_weights(selection, || self.job.save_model(staging.path(), name))?;
+            write_model_card(self.run_path, self.record, self.step, name, staging.path())?;
             staging.publish(Manifest { score, ..Manifest::new(self.step) })
         });
         result.with_context(|| format!("cannot write {}", target.display()))

@@ -144,6 +144,19 @@ fn render_pretrain_downloads_the_config_for_its_eos() {
 }
 
 #[test]
+fn the_model_card_names_a_base_model_from_the_hub() {
+    let hub = MockHub::start();
+    expect_success(
+        &mut hub.create_command("sft --model owner/public@v1 --data data.jsonl --device cpu --lora-rank 2 --out run"),
+    );
+    let card = fs::read_to_string(hub.root.path().join("run/final/README.md")).unwrap();
+    assert!(
+        card.starts_with("---\nlibrary_name: peft\nbase_model: \"owner/public\"\ntags: [retort, sft]\n---\n"),
+        "{card}"
+    );
+}
+
+#[test]
 fn failures_name_the_remedy() {
     let hub = MockHub::start();
     let render = |model: &str| hub.create_command(&format!("render opd --model {model} --data data.jsonl"));

@@ -87,6 +87,16 @@ def print_prompt_ids(directory: str, messages: str) -> None:
     print(tokenizer.apply_chat_template(json.loads(messages), add_generation_prompt=True)["input_ids"])
 
 
+def print_scalars(directory: str) -> None:
+    """Print the tag, step and value of each scalar that TensorBoard reads."""
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    events = EventAccumulator(directory).Reload()
+    for tag in events.Tags()["scalars"]:
+        for event in events.Scalars(tag):
+            print(json.dumps([tag, event.step, event.value]))
+
+
 def compare_pth(pth_path: str, safetensors_path: str) -> None:
     expected = load_file(safetensors_path)
     for mmap in (False, True):

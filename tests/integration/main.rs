@@ -1,6 +1,7 @@
 //! The integration tests, in one binary so that the library is linked once.
 
 mod bench;
+mod completions;
 mod counts;
 mod demo;
 mod devices;
@@ -18,6 +19,7 @@ mod memory;
 mod opd;
 mod original;
 mod render;
+mod reports;
 #[cfg(feature = "hub")]
 mod repository;
 mod resume;

@@ -264,7 +264,7 @@ fn non_finite_gradient_stops_the_run_and_keeps_the_last_weights() {
     workspace.train("first_step", &format!("{flags} --max-steps 1"));
     let mut command = workspace.create_opd_command(&format!("{flags} --max-steps 4 --save-every 0 --out run"));
     expect_failure(&mut command, &["step 2 is not finite", "step-1", "--lr"]);
-    assert_eq!(workspace.list_names("run"), [".lock", "metrics.jsonl", "run.json", "step-1"]);
+    assert_eq!(workspace.list_names("run"), [".lock", "metrics.jsonl", "run.json", "step-1", "tensorboard"]);
     for name in ["model.safetensors", "optimizer-1.safetensors"] {
         let [actual, expected] =
             ["run", "first_step"].map(|run| read_tensors(&workspace.join(run).join("step-1").join(name)));

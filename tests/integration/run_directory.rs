@@ -57,7 +57,7 @@ fn overwrite_deletes_only_files_that_retort_wrote() {
     }
     assert_eq!(
         workspace.list_names("run"),
-        [".lock", "final", "metrics.jsonl", "notes.txt", "run.json", "step-3", "step-9"]
+        [".lock", "final", "metrics.jsonl", "notes.txt", "report.html", "run.json", "step-3", "step-9", "tensorboard"]
     );
     assert_eq!(workspace.list_names("run/step-3"), ["notes.txt"]);
     fs::remove_file(workspace.join("run/final/model.gguf")).unwrap();
@@ -107,7 +107,10 @@ fn directory_of_shards_is_never_the_run_directory() {
 fn newest_checkpoints_are_kept_as_float32_models() {
     let workspace = Workspace::new(2);
     workspace.train("run", "--max-steps 12 --save-every 2 --lr 1e-6 --dtype bfloat16");
-    assert_eq!(workspace.list_names("run"), [".lock", "final", "metrics.jsonl", "run.json", "step-10", "step-12"]);
+    assert_eq!(
+        workspace.list_names("run"),
+        [".lock", "final", "metrics.jsonl", "report.html", "run.json", "step-10", "step-12", "tensorboard"]
+    );
     let [initial, checkpoint, last] =
         ["student", "run/step-12", "run/final"].map(|model| workspace.read_weights(model));
     assert!(checkpoint == last && initial.iter().zip(&last).all(|(before, after)| before != after));

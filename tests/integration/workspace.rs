@@ -96,7 +96,8 @@ impl Workspace {
         paths.iter().map(|path| path.file_name().unwrap().to_str().unwrap().to_owned()).collect()
     }
 
-    /// Asserts that two finished runs have the same logs, and models with the same bits.
+    /// Asserts that two finished runs have the same logs, and models with the same bits. Their cards, which list
+    /// the flags, may differ.
     pub fn assert_same_run(&self, actual: &str, expected: &str) {
         for name in ["metrics.jsonl", "eval.jsonl", "samples.jsonl"] {
             let [actual, expected] = [actual, expected].map(|run| self.read_untimed_rows(&format!("{run}/{name}")));
@@ -104,7 +105,11 @@ impl Workspace {
         }
         assert!(self.list_names(&format!("{actual}/final")).iter().any(|name| name.ends_with("model.safetensors")));
         for name in ["final", "best"] {
-            let [actual, expected] = [actual, expected].map(|run| self.read_tree(&format!("{run}/{name}")));
+            let [actual, expected] = [actual, expected].map(|run| {
+                let mut tree = self.read_tree(&format!("{run}/{name}"));
+                tree.remove(Path::new("README.md"));
+                tree
+            });
             assert!(actual == expected, "{name}/ differs");
         }
     }

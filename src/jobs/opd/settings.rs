@@ -38,6 +38,8 @@ pub struct OpdSettings {
     pub training: TrainSettings,
     /// 0 is off.
     pub sample_every: usize,
+    /// Whether `report.html` shows the samples, which contain training prompts.
+    pub reports_samples: bool,
     pub save_dtype: StorageDType,
     pub teacher_offload: TeacherOffload,
     pub no_graphs: bool,

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use clap::ValueEnum;
 use serde::Serialize;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::console::print_warning;
 use crate::data::decisions::group::group_by_key;
@@ -140,6 +140,17 @@ fn count_labels<'a>(group: &[&'a Prediction]) -> Vec<LabelCounts<'a>> {
     group_by_key(options, |option| option.0).into_iter().map(count).collect()
 }
 
+/// Returns, for each label as the expected one, the count of each answer that occurs.
+fn count_confusions(group: &[&Prediction], labels: &[LabelCounts]) -> Value {
+    let mut confusion = Value::from_iter(labels.iter().map(|counts| (counts.label, json!({}))));
+    for prediction in group {
+        let labels = &prediction.question.labels;
+        let count = &mut confusion[&labels[prediction.get_expected_answer()]][&labels[prediction.get_answer()]];
+        *count = (count.as_u64().unwrap_or(0) + 1).into();
+    }
+    confusion
+}
+
 /// An undefined value is NaN, which is written as null.
 fn score_question(group: &[&Prediction]) -> Metrics {
     let average = |get_value: fn(&Prediction) -> f64| compute_mean(group.iter().copied().map(get_value));
@@ -154,10 +165,12 @@ fn score_question(group: &[&Prediction]) -> Metrics {
         ("acc", average(|prediction| prediction.is_correct().into()).into()),
         ("nll", average(Prediction::compute_nll).into()),
         ("brier", average(Prediction::compute_brier_score).into()),
-        ("ece", compute_ece(outcomes).into()),
+        ("ece", compute_ece(outcomes.clone()).into()),
         ("majority_accuracy", (majority_count / group.len() as f64).into()),
         ("macro_f1", compute_mean(f1_scores.filter(|score| !score.is_nan())).into()),
         ("recall", Value::from_iter(recalls)),
+        ("confusion", count_confusions(group, &counts)),
+        ("reliability", describe_bins(outcomes)),
     ]);
     let collect = |get_value: fn(&Prediction) -> f64| group.iter().copied().map(get_value).collect::<Vec<_>>();
     let expected = collect(|prediction| prediction.get_expected_answer() as f64);
@@ -175,12 +188,28 @@ fn score_question(group: &[&Prediction]) -> Metrics {
     metrics
 }
 
-/// Returns the expected calibration error of confidences against correctness, in right-closed bins.
+/// Bins are right-closed.
+fn find_bin(confidence: f64) -> usize {
+    ((confidence * ECE_BIN_COUNT as f64).ceil() as usize).clamp(1, ECE_BIN_COUNT) - 1
+}
+
+/// Returns the points of the reliability diagram: one for each bin that has an item, by ascending confidence.
+fn describe_bins(outcomes: impl Iterator<Item = (f64, bool)>) -> Value {
+    let mut bins = group_by_key(outcomes, |&(confidence, _)| find_bin(confidence));
+    bins.sort_unstable_by_key(|(index, _)| *index);
+    let describe_bin = |(_, outcomes): (usize, Vec<(f64, bool)>)| {
+        let confidence = compute_mean(outcomes.iter().map(|&(confidence, _)| confidence));
+        let accuracy = compute_mean(outcomes.iter().map(|&(_, is_correct)| is_correct.into()));
+        json!({"n": outcomes.len(), "confidence": confidence, "acc": accuracy})
+    };
+    bins.into_iter().map(describe_bin).collect()
+}
+
+/// Returns the expected calibration error of confidences against correctness.
 pub fn compute_ece(outcomes: impl Iterator<Item = (f64, bool)>) -> f64 {
     let (mut gaps, mut item_count) = ([0.0; ECE_BIN_COUNT], 0.0);
     for (confidence, is_correct) in outcomes {
-        let bin_index = ((confidence * ECE_BIN_COUNT as f64).ceil() as usize).clamp(1, ECE_BIN_COUNT) - 1;
-        gaps[bin_index] += confidence - f64::from(is_correct);
+        gaps[find_bin(confidence)] += confidence - f64::from(is_correct);
         item_count += 1.0;
     }
     gaps.into_iter().map(f64::abs).sum::<f64>() / item_count
@@ -228,6 +257,12 @@ mod tests {
     fn auc_counts_a_tie_as_half() {
         assert_eq!(compute_auc(&[0.1, 0.5, 0.5, 0.9], &[0.0, 0.0, 1.0, 1.0]), Some(0.875));
         assert_eq!(compute_auc(&[0.1, 0.5], &[1.0, 1.0]), None);
+    }
+
+    #[test]
+    fn reliability_has_the_means_of_each_occupied_bin() {
+        let expected = json!([{"n": 1, "confidence": 0.5, "acc": 0.0}, {"n": 2, "confidence": 0.96875, "acc": 0.5}]);
+        assert_eq!(describe_bins([(1.0, true), (0.5, false), (0.9375, false)].into_iter()), expected);
     }
 
     #[test]

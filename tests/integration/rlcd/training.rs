@@ -83,6 +83,31 @@ fn a_constant_answer_has_no_rank_correlation_and_gets_a_warning() {
     );
     let actual = parse_numbers(&json!(["acc", "majority_accuracy", "pm1", "macro_f1", "ece"].map(|key| &size[key])));
     assert_close(&actual, &[0.5, 0.5, 0.75, 2.0 / 9.0, 1.0 / 6.0], 1e-9);
+    assert_eq!(size["confusion"], json!({"0": {"0": 6}, "1": {"0": 3}, "2": {"0": 3}}));
+}
+
+#[test]
+fn the_report_has_each_questions_confusion_matrix_and_keeps_markup_as_text() {
+    let workspace = create_workspace(3);
+    for name in ["questions.json", "data.jsonl", "gold.jsonl"] {
+        let text = std::fs::read_to_string(workspace.join(name)).unwrap();
+        std::fs::write(workspace.join(name), text.replace("green", "<i>").replace("team", "<u>|")).unwrap();
+    }
+    train_model(&workspace, "run", "--gold gold.jsonl");
+    let page = std::fs::read_to_string(workspace.join("run/report.html")).unwrap();
+    assert_eq!(["class=\"matrix\"", "class=\"ideal\""].map(|part| page.matches(part).count()), [3, 3]);
+    assert!(!page.contains("<i>") && !page.contains("<u>"));
+    let confusion = &read_rows(&workspace.join("run/eval.jsonl"))[1]["questions"]["<u>|"]["confusion"];
+    let row = page.lines().find(|line| line.starts_with("<tr><th>&lt;i&gt;")).unwrap();
+    let counts = row.split("</td>").filter_map(|cell| cell.rsplit('>').next()?.parse::<u64>().ok());
+    assert_eq!(
+        Vec::from_iter(counts),
+        ["red", "<i>", "blue"].map(|label| confusion["<i>"][label].as_u64().unwrap_or(0))
+    );
+    assert_contains(
+        &std::fs::read_to_string(workspace.join("run/final/README.md")).unwrap(),
+        &["| `questions/<u> /n` | 12 | 12 |"],
+    );
 }
 
 #[test]
