@@ -3,8 +3,8 @@
 pub mod kernels;
 pub mod measurement;
 pub mod opd;
-pub mod pretrain;
 pub mod rlcd;
+pub mod supervised;
 pub mod workloads;
 
 use crate::backend::Device;

@@ -1,11 +1,13 @@
 //! The models and sizes of each workload. Reports include them, so that a peer does the same work.
 
+use clap::ValueEnum;
 use serde::Serialize;
 use serde_json::{Value, json};
 
 use crate::formats::json::JsonObject;
 use crate::jobs::opd::memory::TeacherOffload;
 use crate::model::encoder::config::{EncoderConfig, QUESTION_TYPE_COUNT};
+use crate::model::initialization::{self, ModelSize};
 use crate::random::RandomKey;
 
 pub const OPD_WORKLOAD_NAMES: [&str; 6] = ["opd", "opd-wide", "opd-smol", "opd-qwen", "opd-think", "opd-large"];
@@ -140,26 +142,68 @@ impl OpdWorkload {
     }
 }
 
-/// Every step has new random tokens.
+/// Every step has these items, with new random tokens.
 #[derive(Clone, Debug, Serialize)]
-pub struct PretrainWorkload {
-    pub name: &'static str,
+pub struct SupervisedWorkload {
+    pub name: String,
     /// As in `config.json`.
     pub model: JsonObject,
-    pub batch_size: usize,
-    pub block_size: usize,
+    pub items: Vec<SequenceItem>,
+    /// The tokens of each item that are no target. With 1, the items are windows of a corpus.
+    pub prompt_length: usize,
+    /// If present, each two items are a preference pair, whose reference log-ratio is 0.
+    pub dpo_beta: Option<f64>,
     pub learning_rate: f64,
 }
 
-impl PretrainWorkload {
-    pub const NAME: &str = "pretrain";
+#[derive(Clone, Debug, Serialize)]
+pub struct SequenceItem {
+    pub length: usize,
 }
 
-impl Default for PretrainWorkload {
-    fn default() -> Self {
-        let model = Architecture { model_type: "qwen2", head_dim: 64, ..QWEN3 }.create_config(24, 896, 4864, (14, 2));
-        Self { name: Self::NAME, model, batch_size: 16, block_size: 1024, learning_rate: 1e-4 }
+/// Each size that is given replaces the workload's.
+#[derive(Clone, Copy, Default)]
+pub struct BatchSizes {
+    pub batch_size: Option<usize>,
+    pub prompt_length: Option<usize>,
+    pub completion_length: Option<usize>,
+}
+
+impl SupervisedWorkload {
+    pub fn list_names() -> impl Iterator<Item = String> {
+        let zoo_names = list_zoo_configs().map(|(name, _)| name);
+        ["pretrain", "sft", "dpo"].into_iter().map(str::to_owned).chain(zoo_names)
     }
+
+    /// Returns `None` unless `name` is in `list_names`.
+    pub fn find(name: &str, sizes: BatchSizes) -> Option<Self> {
+        let qwen2 = Architecture { model_type: "qwen2", head_dim: 64, ..QWEN3 }.create_config(24, 896, 4864, (14, 2));
+        let (model, batch_size, prompt_length) = match name {
+            "pretrain" => (qwen2, 16, 1024),
+            "sft" | "dpo" => (qwen2, 8, 128),
+            _ => (list_zoo_configs().find(|(zoo_name, _)| zoo_name == name)?.1, 8, 512),
+        };
+        let (batch_size, prompt_length) =
+            (sizes.batch_size.unwrap_or(batch_size), sizes.prompt_length.unwrap_or(prompt_length));
+        let (lengths, prompt_length) = if matches!(name, "sft" | "dpo") {
+            let (max_length, side_count) = (sizes.completion_length.unwrap_or(512), 1 + usize::from(name == "dpo"));
+            let get_length = |row: usize| prompt_length + (row * max_length).div_ceil(batch_size);
+            ((1..=batch_size).flat_map(|row| vec![get_length(row); side_count]).collect(), prompt_length)
+        } else {
+            (vec![prompt_length + 1; batch_size], 1)
+        };
+        let items = lengths.into_iter().map(|length| SequenceItem { length }).collect();
+        let (dpo_beta, learning_rate) = if name == "dpo" { (Some(0.1), 1e-6) } else { (None, 1e-4) };
+        Some(Self { name: name.to_owned(), model, items, prompt_length, dpo_beta, learning_rate })
+    }
+}
+
+/// Returns the workload name and the config of each architecture at its default sizes.
+fn list_zoo_configs() -> impl Iterator<Item = (String, JsonObject)> {
+    initialization::Architecture::value_variants().iter().filter_map(|&architecture| {
+        let config = initialization::create_config(architecture, ModelSize::Small, 16384).ok()?;
+        Some((format!("zoo-{}", architecture.to_possible_value()?.get_name()), config))
+    })
 }
 
 /// For each question type.

@@ -11,17 +11,19 @@ use super::arguments::{ComputeArguments, parse_assignment, parse_count, parse_po
 use crate::bench::kernels::{KernelReport, measure_kernels};
 use crate::bench::measurement::{OperationReport, RunSettings};
 use crate::bench::opd::OpdReport;
-use crate::bench::pretrain::PretrainReport;
 use crate::bench::rlcd::RlcdReport;
-use crate::bench::workloads::{OPD_WORKLOAD_NAMES, OpdWorkload, PretrainWorkload, RLCD_WORKLOAD_NAMES, RlcdWorkload};
-use crate::bench::{is_emulated, opd, pretrain, rlcd};
+use crate::bench::supervised::SupervisedReport;
+use crate::bench::workloads::{
+    BatchSizes, OPD_WORKLOAD_NAMES, OpdWorkload, RLCD_WORKLOAD_NAMES, RlcdWorkload, SupervisedWorkload,
+};
+use crate::bench::{is_emulated, opd, rlcd, supervised};
 use crate::formats::atomic::write_file;
 use crate::jobs::opd::memory::TeacherOffload;
 
 #[derive(Args)]
 pub struct BenchArguments {
     /// What to time, on random weights
-    #[arg(value_name = "WORKLOAD", default_value = "opd", value_parser = PossibleValuesParser::new(OPD_WORKLOAD_NAMES.into_iter().chain(RLCD_WORKLOAD_NAMES).chain([PretrainWorkload::NAME, "kernels"])))]
+    #[arg(value_name = "WORKLOAD", default_value = "opd", value_parser = create_workload_parser())]
     workloads: Vec<String>,
     /// Writes the results to this file, after each workload
     #[arg(long, value_name = "FILE")]
@@ -65,15 +67,20 @@ struct SizeOverrides {
     /// The vocabulary size of each model
     #[arg(long, value_name = "N", value_parser = parse_count)]
     vocab_size: Option<usize>,
-    /// Sequences in a step; for rlcd, records of three questions
+    /// Sequences in a step; for dpo, pairs; for rlcd, records of three questions
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
     batch_size: Option<u16>,
-    /// Tokens in each prompt of opd, or in each window of pretrain
+    /// Tokens in each prompt, or in each window of pretrain and the zoo
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
     prompt_length: Option<u16>,
-    /// Tokens sampled for each prompt of opd
+    /// Tokens in the longest completion
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
     completion_length: Option<u16>,
+}
+
+fn create_workload_parser() -> PossibleValuesParser {
+    let names = OPD_WORKLOAD_NAMES.into_iter().chain(RLCD_WORKLOAD_NAMES).chain(["kernels"]).map(str::to_owned);
+    PossibleValuesParser::new(names.chain(SupervisedWorkload::list_names()))
 }
 
 fn parse_hidden_size(text: &str) -> Result<usize, String> {
@@ -94,12 +101,12 @@ impl SizeOverrides {
         sizes.into_iter().filter_map(|(key, size)| Some((key, size?)))
     }
 
-    fn create_pretrain_workload(&self) -> PretrainWorkload {
-        let mut workload = PretrainWorkload::default();
+    fn find_supervised_workload(&self, name: &str) -> Option<SupervisedWorkload> {
+        let [batch_size, prompt_length, completion_length] =
+            [self.batch_size, self.prompt_length, self.completion_length].map(|size| size.map(usize::from));
+        let mut workload = SupervisedWorkload::find(name, BatchSizes { batch_size, prompt_length, completion_length })?;
         workload.model.extend(self.list_config_sizes().map(|(key, size)| (key.to_owned(), size.into())));
-        workload.batch_size = self.batch_size.map_or(workload.batch_size, usize::from);
-        workload.block_size = self.prompt_length.map_or(workload.block_size, usize::from);
-        workload
+        Some(workload)
     }
 
     fn apply(&self, workload: &mut OpdWorkload) {
@@ -153,10 +160,10 @@ impl BenchArguments {
                     rlcd::measure_workload(device, &workload, settings).with_context(|| format!("{name} failed"))?;
                 print_rlcd_report(&report);
                 workloads.push(json!(report));
-            } else if name == PretrainWorkload::NAME {
-                let report = pretrain::measure_workload(device, &self.sizes.create_pretrain_workload(), settings);
+            } else if let Some(workload) = self.sizes.find_supervised_workload(name) {
+                let report = supervised::measure_workload(device, &workload, settings);
                 let report = report.with_context(|| format!("{name} failed"))?;
-                print_pretrain_report(&report);
+                print_supervised_report(&report);
                 workloads.push(json!(report));
             } else {
                 kernels =
@@ -208,9 +215,9 @@ fn print_rlcd_report(report: &RlcdReport) {
     print_resources(report.peak_bytes, &report.profile);
 }
 
-fn print_pretrain_report(report: &PretrainReport) {
-    let PretrainWorkload { name, batch_size, block_size, .. } = report.workload;
-    println!("\n{name}: {batch_size} windows of {block_size} tokens");
+fn print_supervised_report(report: &SupervisedReport) {
+    let SupervisedWorkload { name, items, .. } = &report.workload;
+    println!("\n{name}: {} sequences, {} tokens", items.len(), items.iter().map(|item| item.length).sum::<usize>());
     let steps = report.steps.iter().map(|step| [step.loss, step.gradient_norm, step.seconds]);
     print_steps(steps, report.warmup_step_count, report.step_seconds, report.tokens_per_second);
     println!("  linear layers{:10.3} TFLOP/s over the whole step", report.teraflops_per_second);

@@ -7,8 +7,8 @@ use std::rc::Rc;
 use retort::backend::cpu::CpuBackend;
 use retort::backend::{DType, Device};
 use retort::bench::measurement::{Role, RunSettings, generate_parameter};
-use retort::bench::workloads::{OpdWorkload, RlcdWorkload};
-use retort::bench::{opd, rlcd};
+use retort::bench::workloads::{BatchSizes, OpdWorkload, RlcdWorkload, SupervisedWorkload};
+use retort::bench::{opd, rlcd, supervised};
 use retort::model::config_file::parse_config;
 use retort::model::encoder::layout::create_layout;
 use retort::model::layout::ParameterLayout;
@@ -118,6 +118,24 @@ fn rlcd_peers_give_our_losses_on_the_same_weights_and_items() {
     write_weights(directory.path(), create_layout(&workload.model), Role::Student);
     let steps = report.steps.iter().map(|step| (&step.token_ids, [step.loss, step.gradient_norm]));
     expect_equal_peer_steps(&["eager", "tuned"], directory.path(), json!(workload), steps.collect());
+}
+
+#[test]
+#[ignore = "needs PyTorch"]
+fn supervised_and_zoo_peers_give_our_losses_on_the_same_weights_and_tokens() {
+    let device = Device::new(Rc::new(CpuBackend::new()), DType::F32, false);
+    // Longer than a chunk of the peers' scans.
+    let sizes = BatchSizes { batch_size: Some(2), prompt_length: Some(70), completion_length: Some(9) };
+    for name in SupervisedWorkload::list_names() {
+        let mut workload = SupervisedWorkload::find(&name, sizes).unwrap();
+        workload.model.extend([("num_hidden_layers".to_owned(), json!(2)), ("vocab_size".to_owned(), json!(200))]);
+        let report = supervised::measure_workload(&device, &workload, PEER_SETTINGS).unwrap();
+        let directory = tempfile::tempdir().unwrap();
+        write_weights(directory.path(), ParameterLayout::new(&parse_config(&workload.model).unwrap()), Role::Student);
+        let steps = report.steps.iter().map(|step| (&step.token_ids, [step.loss, step.gradient_norm]));
+        let peers: &[_] = if name == "pretrain" || name == "sft" { &["eager", "tuned"] } else { &["eager"] };
+        expect_equal_peer_steps(peers, directory.path(), json!(workload), steps.collect());
+    }
 }
 
 fn write_weights(directory: &Path, layout: ParameterLayout, role: Role) {

@@ -1,4 +1,4 @@
-//! Timed steps of pretraining, through the code that `retort pretrain` runs.
+//! Timed steps through the code that `retort pretrain`, `sft` and `dpo` run.
 
 use std::time::Instant;
 
@@ -9,20 +9,21 @@ use super::measurement::{
     MemoryMeter, OperationReport, Role, RunSettings, check_step, compute_median, generate_parameter, sort_profile,
 };
 use super::rlcd::StepReport;
-use super::workloads::PretrainWorkload;
+use super::workloads::{SequenceItem, SupervisedWorkload};
 use crate::backend::Device;
 use crate::data::token_file::Token;
 use crate::jobs::supervised::memory::MemoryPlanner;
-use crate::jobs::supervised::step::Example;
+use crate::jobs::supervised::step::{Example, Partner};
 use crate::model::config_file::parse_config;
+use crate::model::decoder::Decoder;
 use crate::model::layout::Parameter;
 use crate::random::{Purpose, RandomKey};
 use crate::train::finish_step;
 use crate::train::optimizer::{Optimizer, OptimizerSettings};
 
 #[derive(Debug, Serialize)]
-pub struct PretrainReport {
-    pub workload: PretrainWorkload,
+pub struct SupervisedReport {
+    pub workload: SupervisedWorkload,
     /// The median of the steps after the warm-up.
     pub step_seconds: f64,
     pub tokens_per_second: f64,
@@ -37,8 +38,13 @@ pub struct PretrainReport {
     pub profile: Vec<OperationReport>,
 }
 
-pub fn measure_workload(device: &Device, workload: &PretrainWorkload, settings: RunSettings) -> Result<PretrainReport> {
-    let &PretrainWorkload { batch_size, block_size, learning_rate, .. } = workload;
+pub fn measure_workload(
+    device: &Device,
+    workload: &SupervisedWorkload,
+    settings: RunSettings,
+) -> Result<SupervisedReport> {
+    let &SupervisedWorkload { ref items, prompt_length, dpo_beta, learning_rate, .. } = workload;
+    let (side_count, is_window) = (1 + usize::from(dpo_beta.is_some()), prompt_length == 1 && dpo_beta.is_none());
     let RunSettings { warmup_step_count, step_count, is_profiled, seed } = settings;
     let (meter, config) = (MemoryMeter::start(device)?, &parse_config(&workload.model)?);
     let planner = MemoryPlanner {
@@ -46,10 +52,10 @@ pub fn measure_workload(device: &Device, workload: &PretrainWorkload, settings: 
         adapter: None,
         teacher: None,
         optimizer: OptimizerSettings::create_adamw(learning_rate),
-        dpo_beta: None,
+        dpo_beta,
         micro_batch_count: 1,
-        batch_size,
-        max_length: block_size + 1,
+        batch_size: items.len() / side_count,
+        max_length: items.iter().map(|item| item.length).max().unwrap_or(0),
     };
     let (plan, read_parameter) =
         (planner.create_plan(device)?, |parameter: &Parameter| Ok(generate_parameter(seed, Role::Student, parameter)));
@@ -59,17 +65,22 @@ pub fn measure_workload(device: &Device, workload: &PretrainWorkload, settings: 
     device.allocate_arena(plan.scratch_bytes)?;
 
     let run_step = |step: usize| {
-        let generate_window = |row: usize| {
+        let generate_item = |(row, item): (usize, &SequenceItem)| {
             let key = RandomKey::derive(seed, Purpose::Synthetic, u32::MAX - step as u32, row as u32, 0);
-            (0..=block_size as u64)
+            (0..item.length as u64)
                 .map(|position| (key.generate_bits(position) % config.vocab_size as u64) as u32)
                 .collect()
         };
-        let token_ids: Vec<Vec<u32>> = (0..batch_size).map(generate_window).collect();
-        let tokens: Vec<_> = token_ids.iter().flatten().map(|&id| Token::new(id, true)).collect();
+        let token_ids: Vec<Vec<u32>> = items.iter().enumerate().map(generate_item).collect();
+        let mark_targets = |ids: &Vec<u32>| {
+            ids.iter().enumerate().map(|(index, &id)| Token::new(id, index >= prompt_length)).collect()
+        };
+        let rows: Vec<Vec<Token>> = token_ids.iter().map(mark_targets).collect();
         let start = Instant::now();
-        let examples: Vec<_> =
-            tokens.chunks(block_size + 1).map(|tokens| Example { tokens, partner: None, is_window: true }).collect();
+        let examples = Vec::from_iter(rows.chunks(side_count).map(|sides| {
+            let partner = sides.get(1).map(|tokens| Partner::Rejected { tokens, reference: 0.0 });
+            Example { tokens: &sides[0], partner, is_window }
+        }));
         let pending = stepper.accumulate_gradient(&Vec::from_iter(examples.chunks(plan.pass_size)))?;
         let (metrics, gradient_norm) = finish_step(&optimizer, pending, step, learning_rate, None)?;
         check_step(step, metrics.loss, gradient_norm)?;
@@ -78,18 +89,35 @@ pub fn measure_workload(device: &Device, workload: &PretrainWorkload, settings: 
     let steps = (1..=warmup_step_count + step_count).map(run_step).collect::<Result<Vec<_>>>()?;
     let profile = is_profiled.then(|| device.profile(|| run_step(steps.len() + 1).map(drop))).transpose()?;
     let step_seconds = compute_median(steps[warmup_step_count..].iter().map(|step| step.seconds).collect());
-    let tokens_per_second = (batch_size * block_size) as f64 / step_seconds;
-    // The tied embedding counts as the head. Each use of a weight takes two operations in each of three products.
-    let matrices = model.decoder.layout.parameters.iter().filter(|parameter| parameter.shape.len() == 2);
-    let weight_count: usize = matrices.map(|parameter| parameter.range.len()).sum();
-    Ok(PretrainReport {
+    let count_tokens = |skipped_count: usize| items.iter().map(|item| item.length - skipped_count).sum::<usize>();
+    let token_count = count_tokens(is_window.into());
+    let weight_use_count = count_layer_weights(&model.decoder) * token_count
+        + config.vocab_size * config.hidden_size * count_tokens(prompt_length);
+    Ok(SupervisedReport {
         workload: workload.clone(),
         step_seconds,
-        tokens_per_second,
-        teraflops_per_second: 6.0 * weight_count as f64 * tokens_per_second / 1e12,
+        tokens_per_second: token_count as f64 / step_seconds,
+        // Each use of a weight takes two operations in each of three products.
+        teraflops_per_second: 6.0 * weight_use_count as f64 / step_seconds / 1e12,
         peak_bytes: meter.read_peak()?,
         warmup_step_count,
         steps,
         profile: profile.map_or_default(sort_profile),
     })
+}
+
+/// Returns the weights of the linear layers that one token passes through, without the head.
+fn count_layer_weights(Decoder { config, layout, .. }: &Decoder) -> usize {
+    let (top_k, expert_count) = config.moe.as_ref().map_or((1, 1), |moe| (moe.top_k, moe.expert_count));
+    let matrices = layout.parameters.iter().filter(|parameter| parameter.shape.len() > 1);
+    let count: usize = matrices
+        .map(|matrix| {
+            if matrix.name.contains(".experts.") {
+                matrix.range.len() * top_k / expert_count
+            } else {
+                matrix.range.len()
+            }
+        })
+        .sum();
+    count - config.vocab_size * config.hidden_size * if config.is_tied { 1 } else { 2 }
 }
