@@ -201,7 +201,7 @@ impl SupervisedWorkload {
 /// Returns the workload name and the config of each architecture at its default sizes.
 fn list_zoo_configs() -> impl Iterator<Item = (String, JsonObject)> {
     initialization::Architecture::value_variants().iter().filter_map(|&architecture| {
-        let config = initialization::create_config(architecture, ModelSize::Small, 16384).ok()?;
+        let config = initialization::create_sized_config(architecture, ModelSize::Small, 16384).ok()?;
         Some((format!("zoo-{}", architecture.to_possible_value()?.get_name()), config))
     })
 }

@@ -25,6 +25,15 @@ pub enum ModelSize {
 
 /// Returns the `config.json` of a new model for `tokenizer`.
 pub fn create_config(architecture: Architecture, size: ModelSize, tokenizer: &Tokenizer) -> Result<JsonObject> {
+    let mut config = create_sized_config(architecture, size, tokenizer.vocabulary.get_size())?;
+    for name in ["bos_token", "eos_token", "pad_token"] {
+        config.insert(format!("{name}_id"), tokenizer.get_special_id(name)?.into());
+    }
+    Ok(config)
+}
+
+/// As `create_config`, without special tokens.
+pub fn create_sized_config(architecture: Architecture, size: ModelSize, vocab_size: usize) -> Result<JsonObject> {
     let (hidden_size, layer_count, head_count) = match size {
         ModelSize::Small => (256, 4, 4),
         ModelSize::Current => (512, 8, 4),
@@ -34,7 +43,7 @@ pub fn create_config(architecture: Architecture, size: ModelSize, tokenizer: &To
     let mut config = serde_json::from_value(json!({
         "architectures": ["LlamaForCausalLM"],
         "model_type": "llama",
-        "vocab_size": tokenizer.vocabulary.get_size(),
+        "vocab_size": vocab_size,
         "hidden_size": hidden_size,
         "intermediate_size": 4 * hidden_size,
         "num_hidden_layers": layer_count,
@@ -45,9 +54,6 @@ pub fn create_config(architecture: Architecture, size: ModelSize, tokenizer: &To
         "rope_theta": 10000.0,
         "tie_word_embeddings": false,
         "initializer_range": 0.02,
-        "bos_token_id": tokenizer.get_special_id("bos_token")?,
-        "eos_token_id": tokenizer.get_special_id("eos_token")?,
-        "pad_token_id": tokenizer.get_special_id("pad_token")?,
     }))?;
     architecture.get_definition()?.inspect(|definition| definition.convert_llama_config(&mut config));
     Ok(config)
