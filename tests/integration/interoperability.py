@@ -67,19 +67,32 @@ def write_zoo_models() -> None:
         print(model_type)
 
 
-def print_loss(rows_path: str, directory: str, adapter_directory: str = "") -> None:
-    """Print the mean loss of the rows of `retort render sft`."""
-    model = AutoModelForCausalLM.from_pretrained(directory, dtype=torch.float32)
-    if adapter_directory:
-        from peft import PeftModel
-
-        model = PeftModel.from_pretrained(model, adapter_directory)
+def compute_loss(model: Any, rows_path: str) -> torch.Tensor:
+    """Return the mean loss of the rows of `retort render sft`."""
     losses = []
     for row in map(json.loads, Path(rows_path).read_text().splitlines()):
         ids, mask = torch.tensor(row["input_ids"]), torch.tensor(row["loss_mask"], dtype=torch.bool)
         logits = model(ids[None]).logits[0]
         losses.append(torch.nn.functional.cross_entropy(logits[:-1], ids[1:], reduction="none")[mask[1:]])
-    print(torch.cat(losses).mean().item())
+    return torch.cat(losses).mean()
+
+
+def print_loss(rows_path: str, directory: str, adapter_directory: str = "") -> None:
+    model = AutoModelForCausalLM.from_pretrained(directory, dtype=torch.float32)
+    if adapter_directory:
+        from peft import PeftModel
+
+        model = PeftModel.from_pretrained(model, adapter_directory)
+    print(compute_loss(model, rows_path).item())
+
+
+def compare_update(rows_path: str, directory: str, trained_directory: str) -> None:
+    """Assert that the trained weights are the initial ones minus their gradient."""
+    model = AutoModelForCausalLM.from_pretrained(directory, dtype=torch.float32)
+    gradients = torch.autograd.grad(compute_loss(model, rows_path), list(model.parameters()))
+    trained = load_file(f"{trained_directory}/model.safetensors")
+    for (name, parameter), gradient in zip(model.named_parameters(), gradients, strict=True):
+        assert (parameter - trained[name] - gradient).norm() < 1e-3 * gradient.norm(), name
 
 
 def print_prompt_ids(directory: str, messages: str) -> None:

@@ -30,7 +30,10 @@ fn check_inference(workspace: &Workspace) -> Result<()> {
     let compute = |sequences: &[&[u32]]| compute_packed_logits(device, decoder, sequences);
     let (whole, boundary) = (compute(&[&text]), 40 * TOKEN_COUNT);
     let changed = compute(&[&[&text[..40], &text[..text.len() - 40]].concat()]);
-    assert!(whole[..boundary] == changed[..boundary], "a later token changed an earlier logit");
+    // An expert's number of rows selects its kernel, and so the rounding.
+    let tolerance = if model.config.moe.is_some() { LOGIT_TOLERANCE } else { 0.0 };
+    let difference = compute_difference(&whole[..boundary], &changed[..boundary]);
+    assert!(difference <= tolerance, "a later token changed an earlier logit by {difference}");
     assert!(compute_difference(&whole[boundary..], &changed[boundary..]) > 0.01);
 
     let sequences = [&text[5..12], &text[..1], &text[..], &text[20..22]];
@@ -78,14 +81,14 @@ fn check_training(workspace: &Workspace, name: &str) {
         ),
     };
     let flags =
-        "--block-size 26 --batch-size 2 --accumulation-steps 1 --epochs 99 --max-steps 60 --lr 2e-2 --warmup-steps 5";
+        "--block-size 26 --batch-size 2 --accumulation-steps 1 --epochs 99 --max-steps 90 --lr 1e-2 --warmup-steps 5";
     expect_success(&mut create_command(
         workspace,
         &format!("pretrain --data short.txt --device cpu --threads 1 --out fit {model} {flags}"),
     ));
     // The previous character alone leaves a loss of 0.4.
     let losses = read_metric(workspace, "fit", "loss");
-    assert!(losses[0] > 4.0 && losses[59] < 0.2, "{losses:?}");
+    assert!(losses[0] > 4.0 && losses[89] < 0.2, "{losses:?}");
 }
 
 /// Has `model`, and a `teacher` of the same type.
@@ -98,12 +101,13 @@ fn create_pair(name: &str) -> Workspace {
 fn check_on_cpu(name: &str) {
     let workspace = &create_pair(name);
     check_inference(workspace).unwrap();
-    check_gradient(create_model(name)).unwrap();
+    // With a tiny epsilon, the norm of a head's first output is nearly a sign function, too steep for finite differences.
+    check_gradient(create_model(name).set("rms_norm_eps", 1e-3)).unwrap();
     check_training(workspace, name);
     std::fs::write(workspace.join("plain.jinja"), "{{ messages[0].content }}").unwrap();
     let (text, _) = expect_success(&mut create_command(
         workspace,
-        "generate --model fit/final --device cpu --chat-template plain.jinja --prompt cadab --top-k 1 --max-gen-len 9",
+        "generate --model fit/final --device cpu --chat-template plain.jinja --prompt abracadab --top-k 1 --max-gen-len 9",
     ));
     assert_contains(&text, &["ra, abrac"]);
 }

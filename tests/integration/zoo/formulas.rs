@@ -109,9 +109,12 @@ fn deepmoe_weights_its_experts_and_has_a_z_loss() {
     workspace.edit_weights("model", |tensors| {
         tensors.iter_mut().filter(|tensor| tensor.name.contains("router")).for_each(|tensor| tensor.values.fill(0.0));
     });
-    train(workspace, PRETRAIN, "run", "--max-steps 1");
+    let [without, with] = [0.0, 0.05].map(|coefficient| {
+        train(workspace, PRETRAIN, "run", &format!("--max-steps 1 --overwrite --set router_z_loss_coef={coefficient}"));
+        read_metric(workspace, "run", "loss")[0]
+    });
     // Two layers, each with three logits of 0.
-    assert_close(&read_metric(workspace, "run", "aux_loss"), &[2.0 * 0.05 * 3f64.ln().powi(2)], 1e-5);
+    assert_close(&[with - without], &[2.0 * 0.05 * 3f64.ln().powi(2)], 1e-5);
 }
 
 #[test]

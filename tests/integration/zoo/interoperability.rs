@@ -7,7 +7,7 @@ use serde_json::json;
 use super::{compute_difference, create_model};
 use crate::fixtures::*;
 use crate::interoperability::{compute_logits, run_python};
-use crate::supervised::{PRETRAIN, SFT, create_workspace, read_metric, render, train};
+use crate::supervised::{PLAIN_SGD, PRETRAIN, SFT, create_workspace, read_metric, render, train};
 use crate::workspace::assert_close;
 
 #[test]
@@ -38,6 +38,15 @@ fn directories_are_exchanged_with_transformers() {
             compute_difference(&compute_logits(&open_model(&workspace.join(&name)).unwrap(), &ids), &expected[&name]);
         assert!(difference < 1e-4, "{name}: the logits differ by {difference}");
     }
+}
+
+#[test]
+#[ignore = "needs transformers"]
+fn qwen3_5_has_the_gradient_of_transformers() {
+    let workspace = &create_workspace(create_model("qwen3_5_text"));
+    train(workspace, SFT, "run", &format!("{PLAIN_SGD} --lr 1 --max-steps 1 --batch-size 10 --accumulation-steps 1"));
+    write_rows(workspace.join("rows.jsonl"), &render(workspace, SFT, ""));
+    run_python(workspace, &["compare_update", "rows.jsonl", "model", "run/final"]);
 }
 
 #[test]
