@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use super::batch::RowSelection;
 use super::linear;
-use crate::backend::decode::{LayerWeights, Linear};
+use crate::backend::decode::{AttendToCache, LayerCache, LayerWeights, Linear};
 use crate::backend::operations::{
     Attention, AttentionGradient, AttentionMask, Dropout, HeadLayout, Rope, RopeGradient, RopeInputs, SeparateQueries,
     Sequences,
@@ -102,6 +102,14 @@ pub fn run_heads(
     let log_sum_exp = device.allocate_scratch(DType::F32, heads.head_count, query_count)?;
     let saved = HeadActivations { raw_qk, qkv, queries, log_sum_exp, context };
     device.apply_attention(&settings.create_arguments(&saved)).map(|()| saved)
+}
+
+/// As `run_heads`, for sequences of one token that continue from their rows of `cache`. Returns the context.
+pub fn continue_heads(device: &Device, inputs: RopeInputs, qkv: &Tensor, cache: &LayerCache) -> Result<Tensor> {
+    let (heads, positions) = (inputs.heads, &inputs.sequences.positions);
+    let output = device.allocate_activation(qkv.row_count(), heads.query_size())?;
+    device.apply_rope(&Rope { qkv, raw_qk: None, inputs })?;
+    device.attend_to_cache(&AttendToCache { output: &output, qkv, cache, positions, heads }).map(|()| output)
 }
 
 /// The backward pass of `run_heads`: returns the gradients of `qkv` and of `queries`.

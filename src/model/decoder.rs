@@ -11,13 +11,14 @@ use super::config::DecoderConfig;
 use super::dropout::NoiseSource;
 use super::head::OutputHead;
 use super::layout::{Parameter, ParameterLayout};
+use super::linear;
 use super::mlp::{self, MlpActivations};
 use super::offload::OffloadedLayers;
 use super::parameters::{TrainableParameters, load_operands};
 use super::residual::{NormLayer, Residual, create_residual_gradient};
 use super::zoo::{Mode, NetworkActivations};
 use crate::backend::DType::F32;
-use crate::backend::decode::{DecoderWeights, LayerWeights};
+use crate::backend::decode::{DecoderWeights, LayerCache, LayerWeights};
 use crate::backend::operations::{AttentionMask, GateKind, NormKind, RopeInputs, RouterLoss};
 use crate::backend::{Device, ModelSizes, Tensor};
 
@@ -134,6 +135,29 @@ impl Decoder {
         }
     }
 
+    /// As `forward`, for sequences of one token that continue from their rows of `caches` and `states`.
+    pub fn continue_sequences(
+        &self,
+        device: &Device,
+        batch: &PackedBatch,
+        caches: &[LayerCache],
+        states: &[Tensor],
+    ) -> Result<Tensor> {
+        if let Some(network) = &self.config.network {
+            return network.run_inference(device, self, batch, Mode::Decode { caches, states });
+        }
+        let mut residual = Residual { stream: batch.embed(device, &self.weights.embedding)?, branch: None };
+        for (layer, cache) in self.weights.layers.iter().zip(caches) {
+            let (stream, input) = self.get_norm(&layer.attention_norm).forward(device, residual)?;
+            let qkv = &linear::forward(device, &layer.qkv, &input, None)?;
+            let context = &attention::continue_heads(device, self.get_rope(batch, layer.qk_norm.as_ref()), qkv, cache)?;
+            let branch = Some(linear::forward(device, &layer.output, context, None)?);
+            let (stream, input) = self.get_norm(&layer.mlp_norm).forward(device, Residual { stream, branch })?;
+            residual = Residual { stream, branch: Some(mlp::forward(device, layer, GateKind::Silu, input, None)?.0) };
+        }
+        Ok(self.get_norm(&self.weights.final_norm).forward(device, residual)?.1)
+    }
+
     fn run_layers(
         &self,
         device: &Device,
@@ -178,15 +202,13 @@ impl Decoder {
         NormLayer::new(NormKind::Rms, weight, self.config.norm_epsilon)
     }
 
+    pub(super) fn get_rope<'a>(&'a self, batch: &'a PackedBatch, norm_weights: Option<&'a Tensor>) -> RopeInputs<'a> {
+        let DecoderConfig { heads, norm_epsilon: epsilon, .. } = self.config;
+        RopeInputs { heads, sequences: &batch.sequences, table: &self.rope_table, norm_weights, epsilon }
+    }
+
     fn get_attention<'a>(&'a self, layer: &'a LayerWeights, batch: &'a PackedBatch) -> AttentionSettings<'a> {
-        let rope = RopeInputs {
-            heads: self.config.heads,
-            sequences: &batch.sequences,
-            table: &self.rope_table,
-            norm_weights: layer.qk_norm.as_ref(),
-            epsilon: self.config.norm_epsilon,
-        };
-        AttentionSettings::with_rope(rope, AttentionMask::Causal)
+        AttentionSettings::with_rope(self.get_rope(batch, layer.qk_norm.as_ref()), AttentionMask::Causal)
     }
 
     /// Returns this layer's row of a tensor that has a row for each layer with experts.

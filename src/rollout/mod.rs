@@ -22,6 +22,8 @@ use crate::random::RandomKey;
 const CHUNK_TOKEN_COUNT: usize = 16;
 /// Chunks that stay queued while the host waits for an earlier one, so that a GPU never idles.
 const QUEUED_CHUNK_COUNT: usize = 2;
+/// The limit of a GPU's `DecodeTokens`.
+const MAX_FUSED_HEAD_DIM: usize = 128;
 /// Bounds the activations of prefill; a longer prompt is a group of its own.
 const PREFILL_TOKEN_COUNT: usize = 16384;
 
@@ -88,6 +90,11 @@ impl<'a> Rollout<'a> {
         Ok(Self { device, decoder, settings, token_flags, wave_size: usize::MAX })
     }
 
+    fn is_stepwise(&self) -> bool {
+        let (config, is_gpu) = (&self.decoder.config, self.device.backend().get_info().is_gpu);
+        config.network.is_some() || (is_gpu && config.heads.head_dim > MAX_FUSED_HEAD_DIM)
+    }
+
     /// Returns the `wave_size` at which `request_count` requests of the greatest length fit, and its scratch bytes.
     pub fn plan_waves(&self, request_count: usize) -> Result<(usize, usize)> {
         // Alternating prompts, so that no prefill is shared.
@@ -103,7 +110,7 @@ impl<'a> Rollout<'a> {
     /// Returns each request's completion, with its stop token if it has one. A wave waits for the device once.
     pub fn generate(&self, requests: &[Request]) -> Result<Vec<Vec<u32>>> {
         // Stepwise decoding also computes finished rows, so it stops as early as it can without idling a GPU.
-        let is_stepwise = self.decoder.config.network.is_some();
+        let is_stepwise = self.is_stepwise();
         let chunk_token_count = if is_stepwise { 1 } else { CHUNK_TOKEN_COUNT };
         let queued_count = if is_stepwise && !self.device.backend().get_info().is_gpu { 0 } else { QUEUED_CHUNK_COUNT };
         let mut completions = Vec::with_capacity(requests.len());
@@ -141,8 +148,8 @@ impl<'a> Rollout<'a> {
         }
     }
 
-    /// Returns the completions of one wave, and a float32 row with the logits of each one's last token. For a
-    /// zoo model, a row that stops early has other logits.
+    /// Returns the completions of one wave, and a float32 row with the logits of each one's last token. In
+    /// stepwise decoding, a row that stops early has other logits.
     pub fn generate_with_logits(&self, requests: &[Request]) -> Result<(Vec<Vec<u32>>, Tensor)> {
         let mut wave = self.start_wave(requests)?;
         let logits = self.device.allocate_scratch(F32, requests.len(), self.decoder.config.vocab_size)?;
@@ -170,7 +177,7 @@ impl<'a> Rollout<'a> {
             DecodeRow { token, position: position as u32, generated_count: 0, max_generated_count, key: request.key }
         };
         let (config, rows) = (&decoder.config, Vec::from_iter(requests.iter().map(create_row)));
-        let logits = settings.sampling.needs_logits() || config.network.is_some();
+        let logits = settings.sampling.needs_logits() || self.is_stepwise();
         let create_state = |scan: &ScanSizes| {
             let output = device.allocate_scratch(F32, row_count, scan.get_state_size())?;
             device.fill_zero(&FillZero { output: &output }).map(|()| output)
@@ -181,7 +188,7 @@ impl<'a> Rollout<'a> {
             rows: device.upload_rows(&rows)?,
             completions: device.allocate_scratch(U32, row_count, settings.max_completion_length)?,
             logits: logits.then(|| device.allocate_scratch(F32, row_count, config.vocab_size)).transpose()?,
-            decoding: if config.network.is_some() {
+            decoding: if self.is_stepwise() {
                 Decoding::Stepwise(StepwiseDecoding::upload(device, &rows)?)
             } else {
                 Decoding::Fused(device.allocate_scratch(

@@ -1,4 +1,4 @@
-//! Decoding of a zoo model: a token is the ordinary forward pass over sequences of length 1, which carries their state.
+//! Decoding without the fused kernels: a token is the forward pass over sequences of length 1, which carries their state.
 
 use anyhow::Result;
 
@@ -8,7 +8,6 @@ use crate::backend::decode::{DecodeRow, SampleTokens};
 use crate::backend::operations::MatmulForm;
 use crate::model::batch::PackedBatch;
 use crate::model::linear::multiply;
-use crate::model::zoo::Mode;
 
 pub(super) struct StepwiseDecoding {
     /// Sampling rewrites its tokens and positions on the device, so the host never waits for them.
@@ -24,11 +23,8 @@ impl StepwiseDecoding {
 
     pub fn decode_token(&self, rollout: &Rollout, wave: &Wave) -> Result<()> {
         let Rollout { device, decoder, .. } = rollout;
-        let (Some(network), Some(logits)) = (&decoder.config.network, &wave.logits) else {
-            unreachable!("stepwise decoding has a zoo model and a logits tensor");
-        };
-        let mode = Mode::Decode { caches: &wave.caches, states: &wave.states };
-        let hidden = network.run_inference(device, decoder, &self.batch, mode)?;
+        let logits = wave.logits.as_ref().expect("stepwise decoding has a logits tensor");
+        let hidden = decoder.continue_sequences(device, &self.batch, &wave.caches, &wave.states)?;
         multiply(device, logits, (&hidden, &decoder.weights.head), MatmulForm::Forward, None)?;
         device.sample_tokens(&SampleTokens {
             completions: &wave.completions,

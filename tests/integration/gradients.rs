@@ -32,8 +32,8 @@ pub fn check_gradient(student: TinyModel) -> anyhow::Result<()> {
         let tensor = student.parameters.master.slice_columns(parameter.range.clone());
         let (values, gradient) = (device.download_floats(&tensor)?, &gradient[parameter.range.clone()]);
         let norm = gradient.iter().map(|value| value * value).sum::<f32>().sqrt();
-        // Small enough to leave the routing as it is.
-        let step = 2e-3;
+        // Small enough to leave the routing as it is, and smaller where the loss is steep, and so strongly curved.
+        let step = (1e-4 / norm).min(2e-3);
         let mut losses = Vec::new();
         for distance in [step, -step, 0.0] {
             let move_value =
@@ -42,7 +42,7 @@ pub fn check_gradient(student: TinyModel) -> anyhow::Result<()> {
             losses.push(compute_loss()?);
         }
         let slope = ((losses[0] - losses[1]) / f64::from(2.0 * step)) as f32;
-        // The float32 loss is uncertain by about 1e-7, and so the slope by about 5e-5.
+        // The float32 loss is uncertain by about 1e-7, and so the slope by about 5e-5, or by 0.1% after a smaller step.
         assert!((slope - norm).abs() < 0.01 * norm + 1e-4, "{}: slope {slope}, gradient norm {norm}", parameter.name);
     }
     Ok(())

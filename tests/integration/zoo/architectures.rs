@@ -101,8 +101,7 @@ fn create_pair(name: &str) -> Workspace {
 fn check_on_cpu(name: &str) {
     let workspace = &create_pair(name);
     check_inference(workspace).unwrap();
-    // With a tiny epsilon, the norm of a head's first output is nearly a sign function, too steep for finite differences.
-    check_gradient(create_model(name).set("rms_norm_eps", 1e-3)).unwrap();
+    check_gradient(create_model(name)).unwrap();
     check_training(workspace, name);
     std::fs::write(workspace.join("plain.jinja"), "{{ messages[0].content }}").unwrap();
     let (text, _) = expect_success(&mut create_command(
@@ -147,6 +146,11 @@ macro_rules! define_tests {
 define_tests!(llama transformer layer_norm hyper moe deepmoe conv mixer mamba hybrid mamba2 retnet gla deltanet gru lstm xlstm rwkv qwen3_5_text);
 
 #[test]
+fn a_decoder_with_wide_heads_decodes_stepwise_on_the_emulator() {
+    check_on_emulator("wide_heads");
+}
+
+#[test]
 fn a_transformer_teacher_distils_into_a_mamba_student() {
     let workspace = &create_workspace(create_model("mamba"));
     create_model("transformer").write(workspace.join("teacher"));
@@ -168,11 +172,11 @@ fn adapters_train_decode_and_merge() {
             "export --model model --adapter run/final --format merged --out merged",
         ));
         assert!(workspace.read_weights("merged") != workspace.read_weights("model"));
-        let [adapted, merged] = ["model --adapter run/final", "merged"].map(|model| {
-            let flags = "--device cpu --prompt hello --top-k 1 --max-gen-len 12";
-            expect_success(&mut create_command(workspace, &format!("generate --model {model} {flags}"))).0
+        let [adapted, merged] = ["--adapter run/final --lora-dropout 0", "--model merged"].map(|flags| {
+            train(workspace, SFT, "loss", &format!("{flags} --max-steps 1 --overwrite"));
+            read_metric(workspace, "loss", "loss")
         });
-        assert_eq!(adapted, merged, "{name}");
+        assert_close(&adapted, &merged, 1e-5);
     }
     let workspace = &create_workspace(create_model("gru"));
     expect_failure(

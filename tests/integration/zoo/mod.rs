@@ -9,10 +9,11 @@ use serde_json::{Value, json};
 
 use crate::fixtures::TinyModel;
 
-/// Returns a tiny model with the options of its type turned on. `name` is a value of `--arch`, or a Qwen3.5 type.
+/// Returns a tiny model with the options of its type turned on. `name` is a value of `--arch`, a variant or a Qwen3.5 type.
 fn create_model(name: &str) -> TinyModel {
     let (model_type, keys) = match name {
         "llama" => ("llama", json!({})),
+        "wide_heads" => ("qwen3", json!({"head_dim": 256})),
         "transformer" => ("agron_transformer", json!({"attention_bias": true, "tie_word_embeddings": true})),
         "layer_norm" => ("agron_transformer", json!({"norm_type": "layer", "attention_bias": true, "mlp_bias": true})),
         "hyper" => ("agron_hyper", json!({"hyper_hidden": 16, "hyper_depth": 3})),

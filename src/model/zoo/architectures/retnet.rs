@@ -42,14 +42,18 @@ impl Branch for Retention {
             update_logits: None,
         };
         let rotated = pass.project(qkv, &input)?;
-        pass.device.apply_rope(&Rope { qkv: &rotated, raw_qk: None, inputs: create_rope_inputs(pass, None) })?;
+        pass.device.apply_rope(&Rope {
+            qkv: &rotated,
+            raw_qk: None,
+            inputs: pass.decoder.get_rope(pass.batch, None),
+        })?;
         let rows = list_rows(&rotated);
         let (result, saved) = output.forward(pass, scan.forward(pass, &rows)?, Some(pass.project(gate, &input)?))?;
         attach_backward(result, move |pass, gradient| {
             let (qkv_gradient, gate_gradient) = (&pass.allocate_rows(3 * size)?, &pass.allocate_rows(size)?);
             let gradient = saved.backpropagate(pass, Some(gate_gradient), &gradient)?;
             scan.backward(pass, &list_rows(qkv_gradient), &rows, &gradient)?;
-            let inputs = create_rope_inputs(pass, None);
+            let inputs = pass.decoder.get_rope(pass.batch, None);
             pass.device.backpropagate_rope(&RopeGradient {
                 qkv_gradient,
                 norm_weight_gradients: None,

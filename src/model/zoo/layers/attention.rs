@@ -3,24 +3,12 @@
 use anyhow::Result;
 
 use crate::backend::Tensor;
-use crate::backend::decode::AttendToCache;
-use crate::backend::operations::{AttentionMask, Rope, RopeInputs};
+use crate::backend::operations::AttentionMask;
 use crate::model::attention::{self, AttentionSettings, HeadActivations};
 use crate::model::config_file::{Family, parse_heads};
 use crate::model::rope_scaling::parse_rope;
 use crate::model::zoo::builder::Builder;
 use crate::model::zoo::pass::{Backward, Branch, LinearId, Mode, Pass, attach_backward};
-
-pub fn create_rope_inputs<'a>(pass: &'a Pass, norm_weights: Option<&'a Tensor>) -> RopeInputs<'a> {
-    let (config, table) = (&pass.decoder.config, &pass.decoder.rope_table);
-    RopeInputs {
-        heads: config.heads,
-        sequences: pass.get_sequences(),
-        table,
-        norm_weights,
-        epsilon: config.norm_epsilon,
-    }
-}
 
 /// The part of attention between its projections, with its KV cache.
 #[derive(Clone, Copy)]
@@ -40,13 +28,9 @@ impl AttentionHeads {
         qkv: Tensor,
         norm_weights: Option<&Tensor>,
     ) -> Result<(Tensor, Option<HeadActivations>)> {
-        let (device, inputs) = (pass.device, create_rope_inputs(pass, norm_weights));
+        let (device, inputs) = (pass.device, pass.decoder.get_rope(pass.batch, norm_weights));
         if let Mode::Decode { caches, .. } = pass.mode {
-            let (heads, cache, positions) = (inputs.heads, &caches[self.cache_index], &inputs.sequences.positions);
-            let output = pass.allocate_rows(heads.query_size())?;
-            device.apply_rope(&Rope { qkv: &qkv, raw_qk: None, inputs })?;
-            device.attend_to_cache(&AttendToCache { output: &output, qkv: &qkv, cache, positions, heads })?;
-            return Ok((output, None));
+            return Ok((attention::continue_heads(device, inputs, &qkv, &caches[self.cache_index])?, None));
         }
         let settings = AttentionSettings::with_rope(inputs, AttentionMask::Causal);
         let saved = attention::run_heads(device, settings, qkv, None, pass.is_training())?;
@@ -64,7 +48,7 @@ impl AttentionHeads {
         norm: Option<(&Tensor, &Tensor)>,
     ) -> Result<Tensor> {
         let (saved, (weights, weight_gradients)) = (saved.expect("a training pass does not decode"), norm.unzip());
-        let settings = AttentionSettings::with_rope(create_rope_inputs(pass, weights), AttentionMask::Causal);
+        let settings = AttentionSettings::with_rope(pass.decoder.get_rope(pass.batch, weights), AttentionMask::Causal);
         Ok(attention::backpropagate_heads(pass.device, settings, &saved, gradient, weight_gradients)?.0)
     }
 }

@@ -7,7 +7,7 @@ mod mlp;
 mod norm;
 mod recurrence;
 
-pub use self::attention::{Attention, AttentionHeads, create_rope_inputs};
+pub use self::attention::{Attention, AttentionHeads};
 pub use self::convolution::CausalConvolution;
 pub use self::matrix_state::{MatrixState, ScanRows};
 pub use self::mlp::GatedMlp;
