@@ -10,6 +10,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 # Versions are numbered as by the driver: 1000 * major + 10 * minor.
@@ -17,6 +18,7 @@ MINIMUM_VERSION = 12000
 # Driver 580, the first of CUDA 13, rejects the PTX of later toolkits.
 DEFAULT_VERSION = 13000
 CUDA_13_WHEELS = ["nvidia-cuda-nvcc", "nvidia-cuda-crt", "nvidia-nvvm", "nvidia-cuda-runtime", "nvidia-cuda-cccl"]
+NCCL_NAME = "libnccl.so.2"
 # The directory that holds bin/ and lib/, inside CACHE/cuda-MAJOR.
 TOOLKIT_SUBDIRECTORIES = {12: ".", 13: "nvidia/cu13"}
 
@@ -30,9 +32,9 @@ def get_driver_version() -> int | None:
     return version.value if driver.cuDriverGetVersion(ctypes.byref(version)) == 0 else None
 
 
-def has_system_cublas(major: int) -> bool:
+def has_system_library(name: str) -> bool:
     try:
-        ctypes.CDLL(f"libcublas.so.{major}")
+        ctypes.CDLL(name)
     except OSError:
         return False
     return True
@@ -77,32 +79,45 @@ def install_cuda_12(directory: Path, needs_cublas: bool) -> None:
         sys.exit(f"error: cannot install CUDA 12 from conda-forge: {error}")
 
 
-def install_toolkit(cache_directory: Path, major: int, needs_cublas: bool) -> Path:
-    """Return the cached nvcc. The toolkit's directory appears only when complete."""
-    target = cache_directory / f"cuda-{major}"
-    toolkit = target / TOOLKIT_SUBDIRECTORIES[major]
-    nvcc = toolkit / "bin/nvcc"
-    cache_directory.mkdir(parents=True, exist_ok=True)
-    with (cache_directory / "cuda.lock").open("w") as lock:
+def install_directory(target: Path, files: list[Path], description: str, install: Callable[[Path], None]) -> None:
+    """Replace `target` unless it has all of `files`. It appears only when complete."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with (target.parent / "cuda.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        if nvcc.exists() and (not needs_cublas or (toolkit / f"lib/libcublas.so.{major}").exists()):
-            return nvcc
-        print(f"installing nvcc {major}{' and cuBLAS' * needs_cublas} into {target}", file=sys.stderr)
-        with tempfile.TemporaryDirectory(dir=cache_directory, prefix="partial-") as staging:
-            install = install_cuda_13 if major == 13 else install_cuda_12
-            install(Path(staging, "new"), needs_cublas)
+        if all(file.exists() for file in files):
+            return
+        print(f"installing {description} into {target}", file=sys.stderr)
+        with tempfile.TemporaryDirectory(dir=target.parent, prefix="partial-") as staging:
+            install(Path(staging, "new"))
             if target.exists():
                 target.rename(Path(staging, "old"))
             Path(staging, "new").rename(target)
-    return nvcc
+
+
+def install_toolkit(cache_directory: Path, major: int, needs_cublas: bool) -> Path:
+    """Return the cached nvcc."""
+    target = cache_directory / f"cuda-{major}"
+    toolkit = target / TOOLKIT_SUBDIRECTORIES[major]
+    files = [toolkit / "bin/nvcc"] + [toolkit / f"lib/libcublas.so.{major}"] * needs_cublas
+    install = install_cuda_13 if major == 13 else install_cuda_12
+    description = f"nvcc {major}{' and cuBLAS' * needs_cublas}"
+    install_directory(target, files, description, lambda directory: install(directory, needs_cublas))
+    return files[0]
+
+
+def install_nccl(cache_directory: Path, major: int) -> None:
+    target, requirement = cache_directory / f"nccl-{major}", f"nvidia-nccl-cu{major}==2.32.*"
+    files = [target / "nvidia/nccl/lib" / NCCL_NAME]
+    install_directory(target, files, "NCCL", lambda directory: install_wheels(directory, [requirement]))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cache_directory", type=Path)
     parser.add_argument("--major", type=int, choices=[12, 13], help="use this cached toolkit, whatever the driver")
+    parser.add_argument("--nccl", action="store_true", help="only install NCCL, if there is a driver and none is found")
     options = parser.parse_args()
-    if not shutil.which("g++"):
+    if not options.nccl and not shutil.which("g++"):
         sys.exit("error: nvcc needs g++, which is not installed; install your distribution's g++ package")
     if options.major:
         print(install_toolkit(options.cache_directory, options.major, needs_cublas=False))
@@ -112,7 +127,11 @@ def main() -> None:
     if supported_version < MINIMUM_VERSION:
         sys.exit("error: the NVIDIA driver does not support CUDA 12; install driver 525 or later")
     major = 13 if supported_version >= DEFAULT_VERSION else 12
-    needs_cublas = driver_version is not None and not has_system_cublas(major)
+    if options.nccl:
+        if driver_version and not has_system_library(NCCL_NAME):
+            install_nccl(options.cache_directory, major)
+        return
+    needs_cublas = driver_version is not None and not has_system_library(f"libcublas.so.{major}")
     system_nvcc = None if needs_cublas else find_system_nvcc(supported_version)
     print(system_nvcc or install_toolkit(options.cache_directory, major, needs_cublas))
 

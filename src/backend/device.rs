@@ -10,11 +10,12 @@ use bytemuck::Pod;
 use half::bf16;
 use half::slice::HalfFloatSliceExt;
 
+use super::cuda::CommunicatorId;
 use super::decode::{AttendToCache, DecodeTokens, SampleTokens, StoreKv};
 use super::memory::{Arena, Region};
 use super::operations::*;
 use super::planner::PlanningBackend;
-use super::{DType, Tensor};
+use super::{Collective, DType, Ranks, Tensor};
 
 #[derive(Clone, Debug)]
 pub struct DeviceInfo {
@@ -81,6 +82,10 @@ pub trait Backend: Operations {
     /// Queues a copy of a small tensor of 4-byte elements, without waiting.
     fn start_download(&self, source: &Tensor) -> Result<Download>;
     fn synchronize(&self) -> Result<()>;
+    /// Waits for every rank, with no timeout.
+    fn connect_ranks(&self, _id: CommunicatorId, _index: usize, _count: usize) -> Result<Box<dyn Collective>> {
+        anyhow::bail!("{} has no collectives", self.get_info().identifier)
+    }
 }
 
 /// Declares each operation once: as a method that backends implement, and as the checked method of `Device`.
@@ -168,6 +173,7 @@ pub struct OperationTime {
 }
 
 pub struct Device {
+    pub ranks: Ranks,
     backend: Rc<dyn Backend>,
     /// The dtype of matrix operands and activations.
     dtype: DType,
@@ -182,8 +188,8 @@ pub struct Device {
 
 impl Device {
     pub fn new(backend: Rc<dyn Backend>, dtype: DType, is_checked: bool) -> Self {
-        let (is_planning, planned_byte_count, arena, profile) = Default::default();
-        Self { backend, dtype, is_checked, is_planning, planned_byte_count, arena, profile }
+        let (ranks, is_planning, planned_byte_count, arena, profile) = Default::default();
+        Self { ranks, backend, dtype, is_checked, is_planning, planned_byte_count, arena, profile }
     }
 
     /// Returns a device with `capacity` free bytes that skips operations and uploads, and only counts allocations.

@@ -7,10 +7,12 @@ mod device;
 mod memory;
 pub mod operations;
 mod planner;
+mod ranks;
 mod select;
 mod tensor;
 
 pub use device::{Backend, Device, DeviceInfo, Download, HostBuffer, ModelSizes, OperationTime, Operations};
 pub use memory::format_gibibytes;
+pub use ranks::{Collective, ErrorProbe, Ranks};
 pub use select::{DeviceChoice, DeviceSettings, open_device};
 pub use tensor::{DType, Tensor};

@@ -47,8 +47,11 @@ pub struct ComputeArguments {
 impl ComputeArguments {
     /// Applies all these flags but `--seed`, and prints the choices that were made for the user.
     pub fn open_device(&self) -> Result<Device> {
-        self.initialize_threads()?;
-        let choice = match self.device.as_str() {
+        self.open_selected_device(self.select_device()?)
+    }
+
+    pub fn select_device(&self) -> Result<DeviceChoice> {
+        Ok(match self.device.as_str() {
             "auto" => DeviceChoice::Auto,
             "cpu" => DeviceChoice::Cpu,
             "mps" => {
@@ -56,7 +59,12 @@ impl ComputeArguments {
                 DeviceChoice::Cpu
             }
             name => DeviceChoice::Cuda(name.strip_prefix("cuda:").map_or(Ok(0), str::parse)?),
-        };
+        })
+    }
+
+    /// As `open_device`, with `choice` instead of `--device`.
+    pub fn open_selected_device(&self, choice: DeviceChoice) -> Result<Device> {
+        self.initialize_threads()?;
         let dtype = match self.dtype {
             Some(DTypeName::Float32) => Some(DType::F32),
             Some(DTypeName::Bfloat16) => Some(DType::Bf16),

@@ -60,6 +60,7 @@ impl DemoArguments {
         arguments.data.data = vec![data_path];
         arguments.training.out = Some(run_path.clone());
         arguments.training.resume = self.resume.then_some(None);
+        arguments.training.ranks.gpus = Some(1);
         arguments.run()?;
 
         let rows = read_evaluations(&run_path)?;

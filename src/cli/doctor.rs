@@ -6,7 +6,7 @@ use nvml_wrapper::Nvml;
 use crate::backend::Backend;
 use crate::backend::cpu::CpuBackend;
 use crate::backend::cuda::modules::{ARCHITECTURES, MODULES, TOOLKIT_VERSION};
-use crate::backend::cuda::{CudaBackend, format_version, initialize_driver, is_driver_present};
+use crate::backend::cuda::{CudaBackend, Nccl, format_version, initialize_driver, is_driver_present};
 
 const GIB: f64 = (1u64 << 30) as f64;
 
@@ -36,6 +36,10 @@ pub fn run() -> Result<()> {
     println!("driver   supports CUDA {}", format_version(driver_version));
     if let Err(error) = print_nvml_report() {
         println!("nvml     not available ({error}); training does not need it");
+    }
+    match Nccl::load() {
+        Ok(nccl) => println!("nccl     {}", nccl.format_version()),
+        Err(error) => println!("nccl     only several GPUs need it: {error:#}"),
     }
     let mut usable_count = 0;
     for index in 0..gpu_count {

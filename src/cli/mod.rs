@@ -13,6 +13,7 @@ mod opd;
 mod original;
 mod original_supervised;
 mod predict;
+mod ranks;
 mod render;
 mod report;
 mod rlcd;
@@ -28,7 +29,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
-use crate::console::print_line;
+use crate::console::{print_error, print_line, silence_progress};
 use crate::train::Interrupted;
 
 const USAGE_STATUS: u8 = 2;
@@ -73,7 +74,7 @@ enum Command {
     Verify(verify::VerifyArguments),
     /// Times training steps and kernels on random weights
     Bench(bench::BenchArguments),
-    /// Reports the GPUs, the driver and cuBLAS, and the fix for each problem
+    /// Reports the GPUs, the driver, cuBLAS and NCCL, and the fix for each problem
     Doctor,
     /// Prints the script that completes commands and flags in a shell
     Completions(completions::CompletionsArguments),
@@ -133,6 +134,11 @@ fn create_command() -> clap::Command {
 
 fn parse_command_line() -> Result<CommandLine> {
     let matches = create_command().try_get_matches()?;
+    if let Some(("opd" | "rlcd" | "pretrain" | "sft" | "dpo", flags)) = matches.subcommand()
+        && ranks::find_launched_rank(flags.get_one("gpus").copied())?.is_some_and(|rank| rank.index > 0)
+    {
+        silence_progress();
+    }
     Ok(CommandLine::from_arg_matches(&matches)?)
 }
 
@@ -149,7 +155,7 @@ fn report_error(error: &anyhow::Error) -> u8 {
         print_line(interrupted);
         return 128 + interrupted.signal;
     }
-    print_line(format_args!("error: {error:#}"));
+    print_error(format_args!("{error:#}"));
     if error.is::<UsageError>() { USAGE_STATUS } else { 1 }
 }
 
@@ -167,7 +173,7 @@ fn exit_quietly_on_closed_pipe() {
             if message.contains("Broken pipe") {
                 std::process::exit(CLOSED_PIPE_STATUS.into());
             }
-            print_line(format_args!("error: {message}"));
+            print_error(message);
             std::process::exit(1);
         }
         _ => default_hook(info),

@@ -11,6 +11,7 @@ use super::arguments::{
     parse_positive,
 };
 use super::original::{self, OriginalArguments};
+use super::ranks::run_job;
 use super::sampling::SamplingArguments;
 use super::training::{TrainingArguments, publish_run};
 use crate::formats::dtype::StorageDType;
@@ -92,7 +93,7 @@ impl OpdArguments {
             beta: self.beta,
             distill_temperature: self.distill_temperature,
             training: self.training.create_settings("opd", self.compute.seed)?,
-            eval_data: self.training.eval_data,
+            eval_data: self.training.eval_data.clone(),
             eval_fraction: self.training.eval_fraction,
             sample_every: self.sample_every.unwrap_or(20),
             reports_samples: self.sample_every.is_some(),
@@ -101,8 +102,10 @@ impl OpdArguments {
             no_graphs: self.compute.no_graphs,
             pth_copy,
         };
-        run_distillation(&self.compute.open_device()?, &settings, &run_path, mode)?;
-        publish_run(&settings.training, &run_path);
+        let train = |device: &_| run_distillation(device, &settings, &run_path, mode);
+        if run_job(&self.training, &self.compute, &run_path, train)?.is_some() {
+            publish_run(&settings.training, &run_path);
+        }
         Ok(())
     }
 }

@@ -8,6 +8,7 @@ use clap::Args;
 use super::UsageError;
 use super::arguments::{ComputeArguments, parse_fraction, parse_non_negative, parse_number, parse_positive};
 use super::decisions::{DecisionArguments, read_variable};
+use super::ranks::{find_launched_rank, run_job};
 use super::training::{TrainingArguments, publish_run};
 use crate::console::print_notice;
 use crate::formats::dtype::StorageDType;
@@ -148,7 +149,7 @@ impl RlcdArguments {
             no_augment: self.no_augment,
             head_lr: self.head_lr,
             training,
-            eval_data: self.training.eval_data,
+            eval_data: self.training.eval_data.clone(),
             eval_fraction: self.training.eval_fraction,
             eval_only: self.eval_only,
             best_metric: self.best_metric,
@@ -156,13 +157,20 @@ impl RlcdArguments {
             target_error: self.target_error,
             save_dtype: self.save_dtype,
         };
-        let device = self.compute.open_device()?;
-        if settings.eval_only {
+        if !settings.eval_only {
+            let train = |device: &_| run_training(device, &settings, &run_path, mode);
+            if run_job(&self.training, &self.compute, &run_path, train)?.is_some() {
+                publish_run(&settings.training, &run_path);
+            }
+            return Ok(());
+        }
+        let rank = find_launched_rank(self.training.ranks.gpus)?;
+        if rank.is_some() || self.training.ranks.gpus > Some(1) {
+            print_notice("--eval-only runs on one GPU");
+        }
+        if rank.is_none_or(|rank| rank.index == 0) {
             let run = self.training.out.is_some().then_some((run_path.as_path(), mode));
-            println!("{}", serde_json::Value::from(run_evaluation(&device, &settings, run)?));
-        } else {
-            run_training(&device, &settings, &run_path, mode)?;
-            publish_run(&settings.training, &run_path);
+            println!("{}", serde_json::Value::from(run_evaluation(&self.compute.open_device()?, &settings, run)?));
         }
         Ok(())
     }

@@ -9,6 +9,7 @@ use super::UsageError;
 use super::adapter::AdapterArguments;
 use super::arguments::{ComputeArguments, ModelArguments, TemplateArguments, parse_count, parse_positive};
 use super::original_supervised::{AgronArguments, KhaoszArguments, translate_agron, translate_khaosz};
+use super::ranks::run_job;
 use super::training::{TrainingArguments, publish_run};
 use crate::formats::dtype::StorageDType;
 use crate::formats::json::{self, JsonObject};
@@ -126,7 +127,8 @@ impl SharedArguments {
         }
         settings.data.is_shortest_first = find_algorithm!(algorithms, DifficultyCurriculum { easy_first });
         adjust(&mut settings)?;
-        let report = run_training(&compute.open_device()?, &settings, &run_path, mode)?;
+        let train = |device: &_| run_training(device, &settings, &run_path, mode);
+        let Some(report) = run_job(&training, &compute, &run_path, train)?.flatten() else { return Ok(()) };
         if job == JobKind::Pretrain {
             println!("{}", serde_json::Value::from(report));
         }

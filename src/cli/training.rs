@@ -8,6 +8,7 @@ use clap::Args;
 
 use super::UsageError;
 use super::arguments::{parse_count, parse_fraction, parse_non_negative};
+use super::ranks::RankArguments;
 use crate::console::print_notice;
 use crate::train::algorithm::{Algorithm, Algorithms, Recipe, find_algorithm};
 use crate::train::optimizer::{OptimizerKind, OptimizerSettings};
@@ -104,6 +105,8 @@ pub struct TrainingArguments {
     /// The fraction of --data to hold out [default: from 200 rows up, 0.05 and at most 64 rows]
     #[arg(long, value_name = "FRACTION", value_parser = parse_fraction, help_heading = "Evaluation")]
     pub eval_fraction: Option<f64>,
+    #[command(flatten)]
+    pub ranks: RankArguments,
 }
 
 impl TrainingArguments {

@@ -1,6 +1,6 @@
 //! A model's flat buffers: the operands that it computes with, and what an optimizer updates.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::ops::Range;
 
 use anyhow::Result;
@@ -9,6 +9,10 @@ use super::layout::{Parameter, ParameterLayout};
 use crate::backend::DType::{F32, U32};
 use crate::backend::operations::{FillZero, MapElements, UsedRows};
 use crate::backend::{DType, Device, Tensor};
+
+/// The ranks sum the gradient in buckets of at most 32 MiB, and in at least four, so that a small model overlaps too.
+const MAX_BUCKET_ELEMENT_COUNT: usize = 8 << 20;
+const MIN_BUCKET_COUNT: usize = 4;
 
 /// Returns a flat buffer: one row of zeros, outside the arena.
 pub fn allocate_zeros(device: &Device, dtype: DType, element_count: usize) -> Result<Tensor> {
@@ -43,6 +47,9 @@ pub struct TrainableParameters {
     pub embedding_usage: Option<EmbeddingUsage>,
     /// They are a LoRA adapter, and so have no embedding.
     pub is_adapter: bool,
+    is_last_pass: Cell<bool>,
+    /// The ranks have started to sum `gradient` from this element on.
+    summed_start: Cell<usize>,
 }
 
 impl TrainableParameters {
@@ -62,7 +69,17 @@ impl TrainableParameters {
         })?;
         let (master, gradient) =
             (master.unwrap_or(operands.clone()), allocate_zeros(device, F32, trained_range.len())?);
-        Ok(Self { layout, master, operands, trained_range, gradient, embedding_usage: None, is_adapter: false })
+        Ok(Self {
+            embedding_usage: None,
+            is_adapter: false,
+            is_last_pass: false.into(),
+            summed_start: trained_range.len().into(),
+            layout,
+            master,
+            operands,
+            trained_range,
+            gradient,
+        })
     }
 
     /// Returns `operands` if it is a copy of `master`.
@@ -75,9 +92,39 @@ impl TrainableParameters {
         self.master.slice_columns(self.trained_range.clone())
     }
 
+    /// Says whether the next backward pass is this rank's last before `sum_gradient`.
+    pub fn set_last_pass(&self, is_last_pass: bool) {
+        self.is_last_pass.set(is_last_pass);
+    }
+
     /// A backward pass calls this once it will add no more to `first`, a view of `gradient`, nor to anything after
     /// it. Several ranks start to sum that part. Any other view, such as that of a frozen parameter, is ignored.
-    pub fn report_final_gradients(&self, _device: &Device, _first: &Tensor) -> Result<()> {
+    pub fn report_final_gradients(&self, device: &Device, first: &Tensor) -> Result<()> {
+        let byte_offset = first.address().wrapping_sub(self.gradient.address()) as usize;
+        let is_final = self.is_last_pass.get() && byte_offset < self.gradient.byte_count() && !device.is_planning();
+        if is_final { self.start_sums(device, byte_offset / F32.get_size()) } else { Ok(()) }
+    }
+
+    /// Makes later work see the sum of all ranks' gradients. The host does not wait.
+    pub fn sum_gradient(&self, device: &Device) -> Result<()> {
+        self.start_sums(device, 0)?;
+        self.summed_start.set(self.gradient.element_count());
+        device.ranks.collective.as_ref().map_or(Ok(()), |collective| collective.finish_sums())
+    }
+
+    /// Starts the buckets that begin at `first_element` or later, from the last. Their bounds depend only on the
+    /// buffer's length, so a rank that ran no pass makes the same calls.
+    fn start_sums(&self, device: &Device, first_element: usize) -> Result<()> {
+        let Some(collective) = &device.ranks.collective else { return Ok(()) };
+        let size = self.gradient.element_count().div_ceil(MIN_BUCKET_COUNT).min(MAX_BUCKET_ELEMENT_COUNT);
+        let size = size.next_multiple_of(64);
+        while let end @ 1.. = self.summed_start.get()
+            && let start = (end - 1) / size * size
+            && start >= first_element
+        {
+            collective.start_sum(&self.gradient.slice_columns(start..end))?;
+            self.summed_start.set(start);
+        }
         Ok(())
     }
 
@@ -111,6 +158,15 @@ impl EmbeddingUsage {
     pub fn mark_rows(&self, rows: &[u32]) {
         let mut bits = self.host_bits.borrow_mut();
         rows.iter().for_each(|row| bits[*row as usize / 32] |= 1 << (row % 32));
+    }
+
+    /// Also marks the rows that another rank has marked.
+    pub fn merge_ranks(&self, device: &Device) -> Result<()> {
+        let mut bits = self.host_bits.borrow_mut();
+        for other_bits in device.ranks.gather(&bits)? {
+            bits.iter_mut().zip(other_bits).for_each(|(word, other_word)| *word |= other_word);
+        }
+        Ok(())
     }
 
     pub fn mark_all_rows(&self) {

@@ -1,8 +1,11 @@
 //! Which records each step trains on: a function of the settings and the step, so a checkpoint needs only the step.
 
+use std::ops::Range;
+
 use anyhow::{Result, ensure};
 
 use super::TrainSettings;
+use crate::backend::Ranks;
 use crate::random::{Purpose, RandomKey};
 
 /// The records of one optimizer step.
@@ -10,11 +13,20 @@ pub struct StepRecords<'a> {
     /// From 1.
     pub step: usize,
     pub step_count: usize,
-    /// Record indices, by micro-batch.
+    /// Record indices, by micro-batch, of all ranks.
     pub micro_batches: Vec<&'a [usize]>,
+    /// The micro-batches that this rank trains on. A partial step may leave it none.
+    pub share: Range<usize>,
 }
 
-pub struct BatchPlan {
+impl<'a> StepRecords<'a> {
+    pub fn get_own_micro_batches(&self) -> &[&'a [usize]] {
+        &self.micro_batches[self.share.clone()]
+    }
+}
+
+pub struct BatchPlan<'a> {
+    ranks: &'a Ranks,
     batch_size: usize,
     records_per_step: usize,
     steps_per_epoch: usize,
@@ -25,9 +37,9 @@ pub struct BatchPlan {
     epoch: Option<usize>,
 }
 
-impl BatchPlan {
-    pub fn new(settings: &TrainSettings, record_count: usize) -> Result<Self> {
-        let records_per_step = settings.batch_size * settings.accumulation_steps;
+impl<'a> BatchPlan<'a> {
+    pub fn new(settings: &TrainSettings, record_count: usize, ranks: &'a Ranks) -> Result<Self> {
+        let records_per_step = (settings.batch_size * settings.accumulation_steps).saturating_mul(ranks.count);
         let steps_per_epoch = record_count.div_ceil(records_per_step);
         let step_count = match (settings.epochs, settings.max_steps) {
             (None, Some(max_steps)) => max_steps,
@@ -40,6 +52,7 @@ impl BatchPlan {
             "{step_count} steps exceed the limit of 2^32 - 1; lower --max-steps or --epochs"
         );
         Ok(Self {
+            ranks,
             batch_size: settings.batch_size,
             records_per_step,
             steps_per_epoch,
@@ -69,7 +82,12 @@ impl BatchPlan {
         }
         let start = (step - 1) % self.steps_per_epoch * self.records_per_step;
         let end = self.order.len().min(start + self.records_per_step);
-        let micro_batches = self.order[start..end].chunks(self.batch_size).collect();
-        StepRecords { step, step_count: self.step_count, micro_batches }
+        let micro_batches: Vec<_> = self.order[start..end].chunks(self.batch_size).collect();
+        StepRecords {
+            step,
+            step_count: self.step_count,
+            share: self.ranks.get_share(micro_batches.len()),
+            micro_batches,
+        }
     }
 }

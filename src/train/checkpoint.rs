@@ -8,6 +8,7 @@ use std::iter::once;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::{Receiver, SendError, SyncSender, sync_channel};
+use std::sync::{RwLock, RwLockWriteGuard};
 use std::thread::JoinHandle;
 
 use anyhow::{Context, Result, ensure};
@@ -25,6 +26,14 @@ use crate::model::layout::ParameterLayout;
 const CHUNK_ELEMENT_COUNT: usize = 1 << 21;
 /// The loop waits for the writer only when it is this many chunks (128 MiB) ahead.
 const QUEUED_CHUNK_COUNT: usize = 16;
+
+/// Each writer thread holds a read lock.
+static WRITERS: RwLock<()> = RwLock::new(());
+
+/// Waits for the checkpoint that is being written, if any. No other is started while the result lives.
+pub fn wait_for_writer() -> Option<RwLockWriteGuard<'static, ()>> {
+    WRITERS.write().ok()
+}
 
 pub fn format_checkpoint_name(step: usize) -> String {
     format!("step-{step}")
@@ -152,6 +161,7 @@ impl<'a> CheckpointWriter<'a> {
         let manifest = Manifest { run: Some(self.run.clone()), ..Manifest::new(step) };
         let (run_path, max_count) = (self.run_path.to_owned(), self.max_checkpoint_count);
         self.thread = Some(std::thread::Builder::new().spawn(move || {
+            let _lock = WRITERS.read();
             let target = run_path.join(format_checkpoint_name(step));
             write_checkpoint(&target, manifest, receiver)
                 .with_context(|| format!("cannot write the checkpoint {}", target.display()))?;

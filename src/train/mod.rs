@@ -12,6 +12,7 @@ pub mod optimizer;
 pub mod page;
 mod progress;
 pub mod push;
+pub mod ranks;
 mod record;
 mod report;
 mod run_directory;
@@ -36,6 +37,7 @@ pub use self::run_directory::{BEST_NAME, FINAL_NAME, LAST_NAME, PreparedRun, Run
 use self::schedule::Schedule;
 pub use self::signals::Interrupted;
 pub use self::trainer::{read_evaluations, record_evaluation, train};
+use crate::backend::Ranks;
 
 /// A row of a log.
 pub type Metrics = serde_json::Map<String, serde_json::Value>;
@@ -70,7 +72,7 @@ pub struct TrainSettings {
     pub push: Option<PushSettings>,
 }
 
-/// What a job reports of one step, from before the update.
+/// What a job reports of one step, from before the update. Each number is this rank's part of a sum over the ranks.
 #[derive(Default)]
 pub struct StepMetrics {
     pub loss: f64,
@@ -79,6 +81,32 @@ pub struct StepMetrics {
     pub job_metrics: Metrics,
     /// A row for `samples.jsonl`.
     pub sample: Option<Metrics>,
+}
+
+impl StepMetrics {
+    /// Returns the metrics of the whole step: sums, but the longest of each time, and the first rank's sample.
+    fn merge_ranks(self, ranks: &Ranks) -> Result<Self> {
+        let own_part = (self.loss.to_bits(), self.token_count, self.job_metrics, self.sample);
+        let parts = ranks.gather_json(own_part)?.into_iter().map(|(loss, token_count, job_metrics, sample)| Self {
+            loss: f64::from_bits(loss),
+            token_count,
+            job_metrics,
+            sample,
+        });
+        Ok(parts.reduce(Self::add_part).expect("there is a rank"))
+    }
+
+    fn add_part(mut self, part: Self) -> Self {
+        for (key, total) in &mut self.job_metrics {
+            let combine = if key.ends_with("_seconds") { f64::max } else { std::ops::Add::add };
+            *total = match (total.as_u64(), part.job_metrics[key].as_u64()) {
+                (Some(first), Some(second)) => (first + second).into(),
+                _ => total.as_f64().zip(part.job_metrics[key].as_f64()).map(|(a, b)| combine(a, b)).into(),
+            };
+        }
+        let (loss, token_count) = (self.loss + part.loss, self.token_count + part.token_count);
+        Self { loss, token_count, job_metrics: self.job_metrics, sample: self.sample.or(part.sample) }
+    }
 }
 
 /// Waits for metrics whose download is already queued.
@@ -92,7 +120,7 @@ pub struct Evaluation {
 }
 
 /// Turns a step's records into a gradient and metrics. Its results may depend only on the weights, the step and the
-/// records, since a checkpoint holds no state of the job.
+/// records, since a checkpoint holds no state of the job. Every rank makes the same calls, but for those that save.
 pub trait Job {
     fn get_record_count(&self) -> usize;
     /// Runs once, while the model has its initial weights: before a checkpoint of `completed_step_count` is restored.
@@ -105,7 +133,7 @@ pub trait Job {
     fn has_loss(&self, _records: &StepRecords) -> bool {
         true
     }
-    /// Queues the gradient of the step's loss, without waiting for it.
+    /// Queues this rank's part of the gradient of the step's loss, without waiting for it.
     fn accumulate_gradient(&mut self, records: &StepRecords) -> Result<PendingStep>;
     /// Queues the gradient of the mean cross-entropy on targets that the model samples, and returns their number.
     fn accumulate_sampled_gradient(&mut self, _records: &StepRecords) -> Result<usize> {
@@ -113,6 +141,10 @@ pub trait Job {
     }
     /// Returns `None` if no record is held out.
     fn evaluate(&mut self, step: usize) -> Result<Option<Evaluation>>;
+    /// Computes what the next `save_model` needs from all ranks.
+    fn prepare_model(&mut self, _name: &str) -> Result<()> {
+        Ok(())
+    }
     /// Writes the current model into an empty directory, which becomes `name` in the run, and syncs its files.
     fn save_model(&self, directory: &Path, name: &str) -> Result<()>;
     /// Returns the names and contents of the files that a model directory has beside float32 weights.

@@ -19,6 +19,7 @@ pub(super) const MUTABLE_SETTINGS: &[&str] = &[
     "out",
     "device",
     "threads",
+    "gpus",
     "no_graphs",
     "teacher_offload",
     "log_every",
@@ -122,6 +123,7 @@ impl RunRecord {
         settings.insert("device".to_owned(), info.identifier.as_str().into());
         settings.insert("dtype".to_owned(), device.dtype().get_name().into());
         settings.insert("threads".to_owned(), rayon::current_num_threads().into());
+        settings.insert("gpus".to_owned(), device.ranks.count.into());
         Ok(Self {
             format_version: FORMAT_VERSION,
             version: env!("CARGO_PKG_VERSION").to_owned(),
@@ -143,6 +145,22 @@ impl RunRecord {
         json!([self.job, settings, Vec::from_iter(self.inputs.iter().map(|file| (&file.flag, file.checksum)))])
     }
 
+    /// Fails unless this rank computes the same updates as the one that `primary` describes, at the same steps.
+    pub fn check_same_launch(&self, primary: &Self) -> Result<()> {
+        // The ranks never exchange weights, so their optimizers must round alike.
+        ensure!(
+            self.device_name == primary.device_name,
+            "the GPU is {}, not {}",
+            self.device_name,
+            primary.device_name
+        );
+        ensure!(self.version == primary.version, "retort's version is {}, not {}", self.version, primary.version);
+        for key in ["batch_size", "eval_every", "sample_every"] {
+            ensure!(self.settings.get(key) == primary.settings.get(key), "--{} differs", key.replace('_', "-"));
+        }
+        self.check_continues(primary)
+    }
+
     /// Fails, naming the flag or the file, unless this run continues the one that `saved` describes.
     pub fn check_continues(&self, saved: &Self) -> Result<()> {
         ensure!(self.job == saved.job, "the job was {}, and is now {}", saved.job, self.job);
@@ -160,11 +178,16 @@ impl RunRecord {
                 describe(value)
             );
         }
-        let [saved_count, count] = [saved, self].map(|record| {
-            let get_count = |key| record.settings.get(key).and_then(Value::as_u64).unwrap_or(0);
-            get_count("batch_size").saturating_mul(get_count("accumulation_steps"))
+        let [(saved_count, saved_gpus), (count, gpus)] = [saved, self].map(|record| {
+            let get_count = |key| record.settings.get(key).and_then(Value::as_u64).unwrap_or(1);
+            let counts = ["batch_size", "accumulation_steps", "gpus"].map(get_count);
+            (counts.into_iter().fold(1, u64::saturating_mul), counts[2])
         });
-        ensure!(count == saved_count, "--batch-size times --accumulation-steps was {saved_count}, and is now {count}");
+        ensure!(
+            count == saved_count,
+            "--batch-size times --accumulation-steps{} was {saved_count}, and is now {count}",
+            if saved_gpus.max(gpus) > 1 { " times --gpus" } else { "" }
+        );
         for InputFile { flag, .. } in self.inputs.iter().chain(&saved.inputs) {
             let [saved_files, files] =
                 [saved, self].map(|record| record.inputs.iter().filter(|file| file.flag == *flag).collect::<Vec<_>>());

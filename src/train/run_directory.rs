@@ -14,6 +14,7 @@ use super::checkpoint::{Checkpoint, list_checkpoints, parse_checkpoint_name};
 use super::logs::{LOG_NAMES, Logs};
 use super::page::PAGE_NAME;
 use super::record::{NewerFormat, RunRecord, read_versioned};
+use crate::backend::Ranks;
 use crate::console::{print_notice, print_warning};
 use crate::formats::atomic::write_file;
 
@@ -32,7 +33,9 @@ pub enum StartMode {
 }
 
 /// Nothing in the directory changes before `begin`, which follows the validation of all inputs.
-pub struct RunDirectory {
+/// Only the primary rank locks, checks or changes it.
+pub struct RunDirectory<'a> {
+    ranks: &'a Ranks,
     path: PathBuf,
     mode: StartMode,
     lock: Option<File>,
@@ -41,20 +44,20 @@ pub struct RunDirectory {
 }
 
 /// A run that is ready to take its next step.
-pub struct PreparedRun {
-    directory: RunDirectory,
+pub struct PreparedRun<'a> {
+    directory: RunDirectory<'a>,
     pub record: RunRecord,
     pub checkpoint: Option<Checkpoint>,
 }
 
-impl RunDirectory {
+impl<'a> RunDirectory<'a> {
     /// Locks the directory if it exists, and rejects it if `mode` may not write to it.
-    pub fn open(path: &Path, mode: StartMode) -> Result<Self> {
-        let mut directory = Self { path: path.to_owned(), mode, lock: None, saved_record: None };
+    pub fn open(ranks: &'a Ranks, path: &Path, mode: StartMode) -> Result<Self> {
+        let mut directory = Self { ranks, path: path.to_owned(), mode, lock: None, saved_record: None };
         if let StartMode::ResumeFrom(checkpoint) = &directory.mode {
             ensure!(checkpoint.is_dir(), "--resume: the checkpoint {} does not exist", checkpoint.display());
         }
-        if path.exists() {
+        if ranks.is_primary() && path.exists() {
             ensure!(path.is_dir(), "--out {} is not a directory", path.display());
             if path.join(LOCK_NAME).exists() {
                 directory.acquire_lock()?;
@@ -70,7 +73,7 @@ impl RunDirectory {
     pub fn may_replace_results(&self) -> bool {
         match self.mode {
             StartMode::New => false,
-            StartMode::ResumeNewest => self.saved_record.is_some(),
+            StartMode::ResumeNewest => self.saved_record.is_some() || !self.ranks.is_primary(),
             StartMode::Overwrite | StartMode::ResumeFrom(_) => true,
         }
     }
@@ -85,7 +88,7 @@ impl RunDirectory {
     }
 
     /// Rejects a directory of shards that is the run directory, since the logs would be read as shards.
-    pub fn check_data_paths<'a>(&self, paths: impl IntoIterator<Item = &'a PathBuf>) -> Result<()> {
+    pub fn check_data_paths<'b>(&self, paths: impl IntoIterator<Item = &'b PathBuf>) -> Result<()> {
         let Ok(run_path) = self.path.canonicalize() else { return Ok(()) };
         let is_data = paths.into_iter().any(|path| path.canonicalize().is_ok_and(|path| path == run_path));
         ensure!(!is_data, "--out {} is a directory of data shards; pass another --out", self.path.display());
@@ -127,11 +130,36 @@ impl RunDirectory {
     /// Finds where the run starts. Returns `None` if it has already finished. `job_files` are the names of the files
     /// that the job itself writes to the directory.
     pub fn prepare(
+        self,
+        record: RunRecord,
+        settings: &TrainSettings,
+        job_files: &[&str],
+    ) -> Result<Option<PreparedRun<'a>>> {
+        let ranks = self.ranks;
+        if ranks.is_primary() {
+            let run = self.find_start(record, settings, job_files)?;
+            let get_name = |checkpoint: &Checkpoint| Some(checkpoint.path.file_name()?.to_string_lossy().into_owned());
+            ranks
+                .broadcast(run.as_ref().map(|run| (run.record.clone(), run.checkpoint.as_ref().and_then(get_name))))?;
+            return Ok(run);
+        }
+        let start: Option<(RunRecord, Option<String>)> = ranks.broadcast(None)?;
+        let Some((primary_record, checkpoint_name)) = start else { return Ok(None) };
+        record.check_same_launch(&primary_record).context("its flags, files or GPU are not those of rank 0")?;
+        let checkpoint_path = match &self.mode {
+            StartMode::ResumeFrom(path) => Some(path.clone()),
+            _ => checkpoint_name.map(|name| self.path.join(name)),
+        };
+        let checkpoint = checkpoint_path.map(|path| Checkpoint::open(&path)).transpose()?;
+        Ok(Some(PreparedRun { directory: self, record, checkpoint }))
+    }
+
+    fn find_start(
         mut self,
         mut record: RunRecord,
         settings: &TrainSettings,
         job_files: &[&str],
-    ) -> Result<Option<PreparedRun>> {
+    ) -> Result<Option<PreparedRun<'a>>> {
         let last_name = settings.optimizer.algorithms.has_average().then_some(LAST_NAME);
         record.results =
             Some(job_files.iter().copied().chain([PAGE_NAME]).chain(last_name).map(str::to_owned).collect());
@@ -234,7 +262,7 @@ fn is_access_error(error: &anyhow::Error) -> bool {
     kind.is_some_and(|kind| !matches!(kind, ErrorKind::NotFound | ErrorKind::NotADirectory))
 }
 
-impl PreparedRun {
+impl PreparedRun<'_> {
     pub fn path(&self) -> &Path {
         &self.directory.path
     }

@@ -18,6 +18,7 @@ mod kernels;
 mod memory;
 mod opd;
 mod original;
+mod ranks;
 mod render;
 mod reports;
 #[cfg(feature = "hub")]

@@ -1,45 +1,24 @@
 //! Finding cuBLAS, and dense matrix products through it.
 
-use std::path::PathBuf;
 use std::rc::Rc;
-use std::{env, fs};
 
 use anyhow::{Context as _, Result, bail, ensure};
 use cudarc::cublas::{result, sys};
 
 use super::context::Context;
+use super::libraries::{format_directories, list_library_directories};
 use crate::backend::operations::{Matmul, MatmulForm};
 use crate::backend::{DType, Tensor};
 
 /// What cuBLAS's documentation recommends for Hopper.
 pub const WORKSPACE_BYTE_COUNT: usize = 32 << 20;
 
-/// Directories outside the library path that may hold cuBLAS: our cache, a toolkit, a Python environment.
-fn list_library_directories() -> Vec<PathBuf> {
-    let read_path = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-    let mut directories = Vec::new();
-    if let Some(cache) = read_path("XDG_CACHE_HOME").or_else(|| Some(env::home_dir()?.join(".cache"))) {
-        directories.extend(["retort/cuda-13/nvidia/cu13/lib", "retort/cuda-12/lib"].map(|path| cache.join(path)));
-    }
-    directories
-        .extend(read_path("CUDA_HOME").into_iter().chain(["/usr/local/cuda".into()]).map(|home| home.join("lib64")));
-    for prefix in ["VIRTUAL_ENV", "CONDA_PREFIX"].into_iter().filter_map(read_path) {
-        let entries = fs::read_dir(prefix.join("lib")).into_iter().flatten().flatten();
-        for python in entries.filter(|entry| entry.file_name().to_string_lossy().starts_with("python3")) {
-            let packages = python.path().join("site-packages/nvidia");
-            directories.extend(["cu13/lib", "cublas/lib"].map(|path| packages.join(path)));
-        }
-        directories.push(prefix.join("lib"));
-    }
-    directories
-}
-
 fn load_library(driver_version: i32) -> Result<()> {
     // SAFETY: loading NVIDIA's library has no precondition.
     if unsafe { sys::is_culib_present() } {
         return Ok(());
     }
-    let directories = list_library_directories();
+    let directories = list_library_directories(driver_version);
     for major in [13, 12].into_iter().filter(|major| *major <= driver_version / 1000) {
         for directory in &directories {
             // SAFETY: as above. The library stays loaded, so that cudarc finds it by its name.
@@ -49,10 +28,9 @@ fn load_library(driver_version: i32) -> Result<()> {
             }
         }
     }
-    let directories: Vec<_> = directories.iter().map(|directory| directory.display().to_string()).collect();
     bail!(
         "libcublas.so.13 and libcublas.so.12 are neither on the library path nor in {}; scripts/run installs cuBLAS",
-        directories.join(", ")
+        format_directories(&directories)
     )
 }
 

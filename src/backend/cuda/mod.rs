@@ -18,9 +18,11 @@ mod head_norm;
 mod host_buffer;
 mod jsd;
 mod launch;
+mod libraries;
 mod matrix_scan;
 pub mod modules;
 mod moe;
+mod nccl;
 mod norm;
 mod operations;
 mod optimizer;
@@ -45,10 +47,12 @@ use self::context::Context;
 pub use self::context::{Limits, format_version, initialize_driver, is_driver_present};
 use self::host_buffer::CudaHostBuffer;
 use self::launch::Launcher;
+use self::nccl::Communicator;
+pub use self::nccl::{CommunicatorId, Nccl};
 use self::transfer::Transfers;
 pub use self::tuning::Tuning;
 use super::operations::{ScanSizes, Sequences};
-use super::{Backend, DType, DeviceInfo, Download, HostBuffer, ModelSizes, Tensor};
+use super::{Backend, Collective, DType, DeviceInfo, Download, HostBuffer, ModelSizes, Tensor};
 
 /// Room for the partial sums of one operation.
 const WORKSPACE_BYTE_COUNT: usize = 32 << 20;
@@ -195,5 +199,9 @@ impl Backend for CudaBackend {
 
     fn synchronize(&self) -> Result<()> {
         self.context.synchronize()
+    }
+
+    fn connect_ranks(&self, id: CommunicatorId, rank_index: usize, rank_count: usize) -> Result<Box<dyn Collective>> {
+        Ok(Box::new(Communicator::connect(self.context.clone(), id, rank_index, rank_count)?))
     }
 }

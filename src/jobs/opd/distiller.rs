@@ -21,7 +21,7 @@ impl Sequence<'_> {
     }
 }
 
-/// Means over the loss tokens of all micro-batches.
+/// Means over the loss tokens of all micro-batches. In training, this rank's part of the means over all ranks.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct LossMetrics {
     pub divergence: f64,
@@ -40,17 +40,19 @@ pub struct PendingMetrics {
     wait_for_results: Download,
     loss_token_count: usize,
     token_count: usize,
+    /// The denominator of the means.
+    total_loss_token_count: usize,
 }
 
 impl PendingMetrics {
     /// Queue the optimizer first, so that the device has work during this wait.
     pub fn wait(self) -> Result<LossMetrics> {
-        let Self { wait_for_results, loss_token_count, token_count } = self;
+        let Self { wait_for_results, loss_token_count, token_count, total_loss_token_count } = self;
         let words = wait_for_results()?;
         let (rows, router_losses) = words.split_at(loss_token_count * DivergenceRow::COLUMN_COUNT);
         let rows: &[DivergenceRow] = bytemuck::cast_slice(rows);
         let get_mean = |get_value: fn(&DivergenceRow) -> f32| {
-            rows.iter().map(|row| f64::from(get_value(row))).sum::<f64>() / loss_token_count as f64
+            rows.iter().map(|row| f64::from(get_value(row))).sum::<f64>() / total_loss_token_count as f64
         };
         Ok(LossMetrics {
             divergence: get_mean(|row| row.loss),
@@ -86,14 +88,15 @@ struct LossTarget {
 }
 
 impl Distiller<'_> {
-    /// Adds the gradient of one mean over all micro-batches' loss tokens to the student's. Does not wait.
+    /// Adds the gradient of one mean over all ranks' loss tokens to the student's. Does not wait for the device.
     pub fn accumulate_gradient(&self, micro_batches: &[&[Sequence]]) -> Result<PendingMetrics> {
-        self.start_metrics(micro_batches, true)
+        let totals = self.device.ranks.sum_values(count_tokens(micro_batches).into())?;
+        self.start_metrics(micro_batches, Some(totals.into()))
     }
 
     /// Leaves the gradient untouched.
     pub fn evaluate(&self, micro_batches: &[&[Sequence]]) -> Result<LossMetrics> {
-        self.start_metrics(micro_batches, false)?.wait()
+        self.start_metrics(micro_batches, None)?.wait()
     }
 
     /// Returns the scratch bytes of a step whose micro-batches each hold `sequence_count` sequences of these lengths.
@@ -107,19 +110,26 @@ impl Distiller<'_> {
         self.device.measure_scratch(|| {
             let result_count = sequence_count * completion_length * DivergenceRow::COLUMN_COUNT + 1;
             let _other_results = self.device.allocate_scratch(DType::F32, micro_batch_count, result_count)?;
-            self.compute_results(&vec![&vec![sequence; sequence_count][..]; self.teacher_pass_count], true).map(drop)
+            let sequences = &vec![sequence; sequence_count][..];
+            let group = vec![sequences; self.teacher_pass_count];
+            self.compute_results(&group, Some(count_tokens(&group))).map(drop)
         })
     }
 
-    fn start_metrics(&self, micro_batches: &[&[Sequence]], is_training: bool) -> Result<PendingMetrics> {
-        let wait_for_results = self.device.start_download(&self.compute_results(micro_batches, is_training)?)?;
+    /// `totals` is `count_tokens` of a training step over all ranks, and `None` in evaluation.
+    fn start_metrics(&self, micro_batches: &[&[Sequence]], totals: Option<(usize, usize)>) -> Result<PendingMetrics> {
+        let wait_for_results = match micro_batches {
+            [] => Box::new(|| Ok(Vec::new())),
+            _ => self.device.start_download(&self.compute_results(micro_batches, totals)?)?,
+        };
         let (loss_token_count, token_count) = count_tokens(micro_batches);
-        Ok(PendingMetrics { wait_for_results, loss_token_count, token_count })
+        let total_loss_token_count = totals.map_or(loss_token_count, |(count, _)| count);
+        Ok(PendingMetrics { wait_for_results, loss_token_count, token_count, total_loss_token_count })
     }
 
     /// Returns a `DivergenceRow` for each loss token, followed by each micro-batch's weighted router loss.
-    fn compute_results(&self, micro_batches: &[&[Sequence]], is_training: bool) -> Result<Tensor> {
-        let (loss_token_count, token_count) = count_tokens(micro_batches);
+    fn compute_results(&self, micro_batches: &[&[Sequence]], totals: Option<(usize, usize)>) -> Result<Tensor> {
+        let (loss_token_count, _) = count_tokens(micro_batches);
         let row_element_count = loss_token_count * DivergenceRow::COLUMN_COUNT;
         let results = self.device.allocate_scratch(DType::F32, 1, row_element_count + micro_batches.len())?;
         self.device.fill_zero(&FillZero { output: &results })?;
@@ -134,10 +144,11 @@ impl Distiller<'_> {
                 let target = LossTarget {
                     rows: rows.slice_rows(first_row..first_row + row_count),
                     router_loss: results.slice_columns(router_loss_index..router_loss_index + 1),
-                    router_loss_weight: own_token_count as f32 / token_count as f32,
-                    gradient_scale: is_training.then_some(1.0 / loss_token_count as f32),
+                    router_loss_weight: totals.map_or(0.0, |(_, count)| own_token_count as f32 / count as f32),
+                    gradient_scale: totals.map(|(count, _)| 1.0 / count as f32),
                 };
                 let inputs = uploaded.take().map_or_else(|| self.upload_sequences(sequences), Ok)?;
+                self.student.parameters.set_last_pass(first_row + row_count == loss_token_count);
                 self.run_student(inputs, &teacher_hidden.slice_rows(0..row_count), &target)?;
                 teacher_hidden = teacher_hidden.slice_rows(row_count..teacher_hidden.row_count());
                 first_row += row_count;

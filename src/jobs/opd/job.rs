@@ -143,8 +143,8 @@ impl OpdJob<'_> {
 
     fn count_truncated_rollouts(&mut self, queued: &QueuedStep, is_last_step: bool) {
         let Some((truncated_count, rollout_count)) = &mut self.truncation_counts else { return };
-        *truncated_count += queued.truncated_count;
-        *rollout_count += queued.completions.len();
+        *truncated_count += queued.truncation_counts.0;
+        *rollout_count += queued.truncation_counts.1;
         if (is_last_step || *rollout_count >= MIN_TRUNCATION_SAMPLE_SIZE)
             && self.settings.sampling.warn_if_mostly_truncated(*truncated_count, *rollout_count)
         {
@@ -188,12 +188,12 @@ impl Job for OpdJob<'_> {
         let micro_batches: Vec<_> = records.micro_batches.iter().zip(0..).map(create_micro_batch).collect();
         self.student.start_step(seed, step);
         self.student.merge_adapters(self.device)?;
-        let queued = self.stepper.accumulate_gradient(&micro_batches)?;
+        let queued = self.stepper.accumulate_gradient(&micro_batches[records.share.clone()])?;
         // A rollout says more about the student than a fixed completion.
-        let sampled =
-            micro_batches.iter().find(|batch| matches!(batch, MicroBatch::OnPolicy(_))).unwrap_or(&micro_batches[0]);
-        let sample =
-            step.is_multiple_of(settings.sample_every).then(|| self.create_sample(sampled, &queued)).transpose()?;
+        let sampled_index =
+            micro_batches.iter().position(|batch| matches!(batch, MicroBatch::OnPolicy(_))).unwrap_or(0);
+        let has_sample = step.is_multiple_of(settings.sample_every) && records.share.contains(&sampled_index);
+        let sample = has_sample.then(|| self.create_sample(&micro_batches[sampled_index], &queued)).transpose()?;
         self.count_truncated_rollouts(&queued, step == records.step_count);
         Ok(Box::new(move || Ok(StepMetrics { sample, ..queued.wait()? })))
     }
@@ -208,7 +208,9 @@ impl Job for OpdJob<'_> {
             examples.iter().map(|example| &example.prompt[..]).enumerate().filter(|_| settings.has_rollouts());
         let requests = settings.sampling.create_requests(prompts, settings.training.seed, Purpose::Evaluation, 0);
         self.student.merge_adapters(self.device)?;
-        let completions = self.stepper.rollout.generate(&requests)?;
+        let generate =
+            |rollout: &Rollout| self.device.ranks.map_shares_to_lists(&requests, |share| rollout.generate(share));
+        let completions = generate(&self.stepper.rollout)?;
         let sequences: Vec<_> = if settings.lmbda > 0.0 {
             join_completions(&requests, &completions).collect()
         } else {
@@ -224,10 +226,12 @@ impl Job for OpdJob<'_> {
             ("accuracy", counts.get_accuracy().into()),
             ("pass_at_k", counts.get_pass_at_k().into()),
         ]));
+        // Each rank plans its own memory, so only some may have offloaded the teacher.
         if step == 0
+            && self.device.ranks.sum_values([usize::from(self.teacher_rollout.is_none())])? == [0]
             && let Some(teacher_rollout) = &self.teacher_rollout
         {
-            let teacher_counts = self.score_completions(&teacher_rollout.generate(&requests)?)?;
+            let teacher_counts = self.score_completions(&generate(teacher_rollout)?)?;
             metrics.insert("teacher_accuracy".to_owned(), teacher_counts.get_accuracy().into());
         }
         Ok(Some(Evaluation { metrics, score: Some(counts.get_accuracy()) }))

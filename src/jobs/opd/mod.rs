@@ -20,7 +20,7 @@ use crate::train::{RunDirectory, RunRecord, StartMode};
 
 /// Runs the job in the run directory `run_path`, which changes only after every input has been validated.
 pub fn run_distillation(device: &Device, settings: &OpdSettings, run_path: &Path, mode: StartMode) -> Result<()> {
-    let directory = RunDirectory::open(run_path, mode)?;
+    let directory = RunDirectory::open(&device.ranks, run_path, mode)?;
     directory.check_data_paths(settings.sampling.data.iter().chain(&settings.eval_data))?;
     let inputs = Inputs::open(settings)?;
     let pth_copy_path = inputs.check_pth_copy(settings, directory.may_replace_results())?;

@@ -27,10 +27,12 @@ pub struct Stepper<'a> {
 pub struct QueuedStep {
     metrics: PendingMetrics,
     on_policy_fraction: f64,
+    truncated_fraction: f64,
     rollout_seconds: f64,
-    /// In the order of the requests.
+    /// In the order of this rank's requests.
     pub completions: Vec<Vec<u32>>,
-    pub truncated_count: usize,
+    /// The numbers of truncated rollouts and of all, over all ranks.
+    pub truncation_counts: (usize, usize),
 }
 
 impl<'a> Stepper<'a> {
@@ -47,11 +49,15 @@ impl<'a> Stepper<'a> {
             MicroBatch::OnPolicy(requests) => Some(requests),
             MicroBatch::OffPolicy(_) => None,
         });
-        let on_policy_fraction = on_policy_batches.clone().count() as f64 / micro_batches.len() as f64;
+        let on_policy_count = on_policy_batches.clone().count();
         let requests: Vec<Request> = on_policy_batches.flatten().copied().collect();
         let start = Instant::now();
         let completions = self.rollout.generate(&requests)?;
         let rollout_seconds = if requests.is_empty() { 0.0 } else { start.elapsed().as_secs_f64() };
+        let max_length = self.rollout.settings.max_completion_length;
+        let truncated_count = completions.iter().filter(|tokens| tokens.len() == max_length).count();
+        let [micro_batch_count, rollout_count, total_truncated_count] =
+            self.distiller.device.ranks.sum_values([micro_batches.len(), completions.len(), truncated_count])?;
 
         let mut rollouts = join_completions(&requests, &completions);
         let sequences = micro_batches.iter().map(|micro_batch| match micro_batch {
@@ -62,23 +68,31 @@ impl<'a> Stepper<'a> {
         let passes: Vec<_> = sequences.iter().flat_map(|sequences| sequences.chunks(self.pass_size)).collect();
         let metrics = self.distiller.accumulate_gradient(&passes)?;
         drop(rollouts);
-        let max_length = self.rollout.settings.max_completion_length;
-        let truncated_count = completions.iter().filter(|tokens| tokens.len() == max_length).count();
-        Ok(QueuedStep { metrics, on_policy_fraction, rollout_seconds, completions, truncated_count })
+        let truncation_counts = (total_truncated_count, rollout_count);
+        Ok(QueuedStep {
+            on_policy_fraction: on_policy_count as f64 / micro_batch_count as f64,
+            truncated_fraction: truncated_count as f64 / rollout_count.max(1) as f64,
+            metrics,
+            rollout_seconds,
+            completions,
+            truncation_counts,
+        })
     }
 
     /// Returns the divergence, both KLs and the top-1 agreement, as means over the loss tokens of `sequences`.
     pub fn evaluate(&self, sequences: &[Sequence]) -> Result<[f64; 4]> {
         let loss_token_count: usize = sequences.iter().map(|sequence| sequence.completion.len()).sum();
-        let mut means = [0.0; 4];
-        for group in sequences.chunks(self.pass_size * self.distiller.teacher_pass_count) {
+        let (ranks, mut means) = (&self.distiller.device.ranks, [0.0; 4]);
+        for group in
+            sequences[ranks.get_share(sequences.len())].chunks(self.pass_size * self.distiller.teacher_pass_count)
+        {
             let metrics = self.distiller.evaluate(&group.chunks(self.pass_size).collect::<Vec<_>>())?;
             let values = [metrics.divergence, metrics.forward_kl, metrics.reverse_kl, metrics.top1_agreement];
             for (mean, value) in means.iter_mut().zip(values) {
                 *mean += value * metrics.loss_token_count as f64 / loss_token_count as f64;
             }
         }
-        Ok(means)
+        ranks.sum_values(means)
     }
 }
 
@@ -104,7 +118,7 @@ impl QueuedStep {
             ("valid_tokens", loss_token_count.into()),
             ("on_policy", self.on_policy_fraction.into()),
             ("entropy", entropy.into()),
-            ("truncated_fraction", (self.truncated_count as f64 / self.completions.len().max(1) as f64).into()),
+            ("truncated_fraction", self.truncated_fraction.into()),
             ("rollout_seconds", self.rollout_seconds.into()),
         ]);
         Ok(StepMetrics { loss: divergence + router_loss, token_count, job_metrics, sample: None })

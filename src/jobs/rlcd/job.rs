@@ -34,6 +34,8 @@ struct RlcdJob<'a> {
     held_out_predictions: Option<Vec<Prediction>>,
     /// Whether the last evaluation preceded the first step.
     is_untrained: bool,
+    /// Of the model that is saved next.
+    calibration: Calibration,
 }
 
 /// Loads the model, plans the memory, and trains. `settings.head_lr` is resolved.
@@ -62,6 +64,7 @@ pub fn train_model(
         stepper: Stepper::new(device, model, step_settings, shape)?,
         held_out_predictions: None,
         is_untrained: false,
+        calibration: Calibration::default(),
         device,
         settings,
         inputs,
@@ -125,7 +128,7 @@ impl Job for RlcdJob<'_> {
     fn accumulate_gradient(&mut self, records: &StepRecords) -> Result<PendingStep> {
         (self.held_out_predictions, self.is_untrained) = (None, false);
         let (seed, mut sequences) = (self.settings.training.seed, Vec::new());
-        for &record_index in records.micro_batches.iter().copied().flatten() {
+        for &record_index in records.get_own_micro_batches().iter().copied().flatten() {
             let record = &self.dataset.training[record_index];
             for (item, item_index) in record.items.iter().zip(0..) {
                 let derive_key =
@@ -153,10 +156,14 @@ impl Job for RlcdJob<'_> {
         Ok(Some(evaluation))
     }
 
-    fn save_model(&self, directory: &Path, name: &str) -> Result<()> {
+    fn prepare_model(&mut self, name: &str) -> Result<()> {
+        self.fit_calibration(name).map(|calibration| self.calibration = calibration)
+    }
+
+    fn save_model(&self, directory: &Path, _name: &str) -> Result<()> {
         let read_range = |range| self.device.download(&self.model.parameters.master.slice_columns(range));
         self.stored.write_weights(directory, &read_range, self.settings.save_dtype)?;
-        let files = self.list_metadata(&self.fit_calibration(name)?);
+        let files = self.list_metadata(&self.calibration);
         files.iter().try_for_each(|(name, contents)| atomic::write_file(&directory.join(name), contents))
     }
 

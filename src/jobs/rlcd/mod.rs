@@ -35,7 +35,7 @@ struct RunInputs<'a> {
 
 /// Runs the job in the run directory `run_path`, which changes only after every input has been validated.
 pub fn run_training(device: &Device, settings: &RlcdSettings, run_path: &Path, mode: StartMode) -> Result<()> {
-    let directory = RunDirectory::open(run_path, mode)?;
+    let directory = RunDirectory::open(&device.ranks, run_path, mode)?;
     let files = RunInputs::open(settings, Usage::Training)?;
     files.inputs.directory.check_trainable()?;
     let learning_rate = settings.training.optimizer.learning_rate;
@@ -51,7 +51,9 @@ pub fn run_training(device: &Device, settings: &RlcdSettings, run_path: &Path, m
 
 /// Returns the model's metrics. With `run`, they are also the evaluation of step 0 in that run directory.
 pub fn run_evaluation(device: &Device, settings: &RlcdSettings, run: Option<(&Path, StartMode)>) -> Result<Metrics> {
-    let directory = run.map(|(path, mode)| RunDirectory::open(path, mode).map(|opened| (opened, path))).transpose()?;
+    let directory = run
+        .map(|(path, mode)| RunDirectory::open(&device.ranks, path, mode).map(|opened| (opened, path)))
+        .transpose()?;
     let files = RunInputs::open(settings, Usage::Evaluation)?;
     let run = directory.map(|(directory, path)| files.prepare_run(device, settings, directory, path)).transpose()?;
     let RunInputs { inputs, stored, dataset: Dataset { held_out, .. } } = &files;
@@ -75,13 +77,13 @@ impl<'a> RunInputs<'a> {
     }
 
     /// Returns `None` if the run has already finished.
-    fn prepare_run(
+    fn prepare_run<'b>(
         &self,
         device: &Device,
         settings: &RlcdSettings,
-        directory: RunDirectory,
+        directory: RunDirectory<'b>,
         run_path: &Path,
-    ) -> Result<Option<PreparedRun>> {
+    ) -> Result<Option<PreparedRun<'b>>> {
         let Self { inputs, stored, dataset } = self;
         let RlcdSettings { input, eval_data, calibration_data, .. } = settings;
         directory.check_data_paths(input.data.iter().chain(eval_data).chain(calibration_data))?;

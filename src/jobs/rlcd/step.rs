@@ -109,8 +109,12 @@ impl<'a> Predictor<'a> {
         Ok(Self { device, encoder, pass_shape: shape.reserve_scratch(device, encoder, run_pass)? })
     }
 
-    /// Returns the logits of each of any number of items.
+    /// Returns the logits of each of any number of items, which the ranks share out.
     pub fn compute_logits(&self, items: &[Item]) -> Result<Vec<Vec<f32>>> {
+        self.device.ranks.map_shares_to_lists(items, |share| self.compute_own_logits(share))
+    }
+
+    fn compute_own_logits(&self, items: &[Item]) -> Result<Vec<Vec<f32>>> {
         let Self { device, encoder, pass_shape } = *self;
         let (bias, mut results) = (encoder.download_logit_bias(device)?, Vec::with_capacity(items.len()));
         for pass in pass_shape.split_items(items) {
@@ -153,26 +157,40 @@ impl<'a> Stepper<'a> {
         Ok(stepper)
     }
 
-    /// Queues the gradient of the mean loss of `items`, of which there is at least one, without waiting for it.
+    /// Queues the gradient of the mean loss of all ranks' `items`, of which there is at least one, without waiting.
     /// The job's metrics are `reward` and `item_count`.
     pub fn accumulate_gradient(&self, items: &[Item]) -> Result<PendingStep> {
-        let Predictor { device, pass_shape, .. } = self.predictor;
+        let device = self.predictor.device;
         let (item_count, token_count) = (items.len(), count_tokens(items));
-        let results = device.allocate_scratch(DType::F32, item_count, 2)?;
-        let mut first_row = 0;
-        for pass in pass_shape.split_items(items) {
-            self.run_pass(pass, &results.slice_rows(first_row..first_row + pass.len()), 1.0 / item_count as f32)?;
-            first_row += pass.len();
+        let [total_item_count] = device.ranks.sum_values([item_count])?;
+        // After the passes, this exchange would wait for the sums of the gradient.
+        if let Some(usage) = self.model.parameters.embedding_usage.as_ref().filter(|_| device.ranks.count > 1) {
+            items.iter().for_each(|item| usage.mark_rows(item.token_ids));
+            usage.merge_ranks(device)?;
         }
-        let wait_for_results = device.start_download(&results)?;
+        let wait_for_results = match items {
+            [] => Box::new(|| Ok(Vec::new())),
+            _ => device.start_download(&self.compute_results(items, 1.0 / total_item_count as f32)?)?,
+        };
         Ok(Box::new(move || {
             let words = wait_for_results()?;
             let rows: &[[f32; 2]] = bytemuck::cast_slice(&words);
-            let [loss, reward] =
-                [0, 1].map(|column| rows.iter().map(|row| f64::from(row[column])).sum::<f64>() / item_count as f64);
+            let [loss, reward] = [0, 1]
+                .map(|column| rows.iter().map(|row| f64::from(row[column])).sum::<f64>() / total_item_count as f64);
             let job_metrics = create_metrics([("reward", reward.into()), ("item_count", item_count.into())]);
             Ok(StepMetrics { loss, token_count, job_metrics, sample: None })
         }))
+    }
+
+    /// Returns each item's loss and reward.
+    fn compute_results(&self, items: &[Item], gradient_scale: f32) -> Result<Tensor> {
+        let (results, mut rows) = (self.predictor.device.allocate_scratch(DType::F32, items.len(), 2)?, 0..0);
+        for pass in self.predictor.pass_shape.split_items(items) {
+            rows = rows.end..rows.end + pass.len();
+            self.model.parameters.set_last_pass(rows.end == items.len());
+            self.run_pass(pass, &results.slice_rows(rows.clone()), gradient_scale)?;
+        }
+        Ok(results)
     }
 
     fn run_pass(&self, items: &[Item], results: &Tensor, gradient_scale: f32) -> Result<()> {

@@ -76,10 +76,10 @@ pub fn train_model(device: &Device, settings: &SupervisedSettings, inputs: &Inpu
 }
 
 impl<'a> SupervisedJob<'a> {
-    /// Returns the examples of each micro-batch, shortened by any curriculum.
+    /// Returns the examples of each of this rank's micro-batches, shortened by any curriculum.
     fn list_micro_batches(&self, records: &StepRecords) -> Vec<Vec<Example<'a>>> {
         let mut micro_batches: Vec<_> =
-            records.micro_batches.iter().map(|indices| self.training.list_examples(indices).1).collect();
+            records.get_own_micro_batches().iter().map(|indices| self.training.list_examples(indices).1).collect();
         let algorithms = self.settings.training.optimizer.algorithms;
         if let Some((start, end, ramp)) = find_algorithm!(algorithms, Curriculum { start_ratio, end_ratio, schedule }) {
             let progress = (records.step - 1) as f64 / records.step_count as f64;
@@ -120,7 +120,7 @@ impl Job for SupervisedJob<'_> {
         }
         let device = self.stepper.device;
         let rounding = json!([device.backend().get_info().name, device.dtype().get_name(), self.pass_size]);
-        let key = json!([self.inputs.cache_key, self.settings.training.batch_size, rounding]);
+        let key = json!([self.inputs.cache_key, self.settings.training.batch_size, device.ranks.count, rounding]);
         let (mut cache, arrays) = Cache::<2>::open(&self.inputs.cache_locations, "references", key);
         for (index, records) in [&mut self.training, &mut self.held_out].into_iter().enumerate() {
             records.references = match &arrays {
@@ -137,11 +137,14 @@ impl Job for SupervisedJob<'_> {
         };
         let first_step = if plan.step_count() > plan.steps_per_epoch() { 1 } else { completed_step_count + 1 };
         for step in first_step..=plan.step_count().min(plan.steps_per_epoch()) {
-            for indices in plan.select_records(step).micro_batches {
+            for indices in plan.select_records(step).get_own_micro_batches() {
                 self.training.compute_references(self.stepper, indices, self.pass_size, notify)?;
             }
         }
-        self.held_out.compute_references(self.stepper, &self.held_out.list_indices(), self.pass_size, notify)?;
+        let own_indices = Vec::from_iter(device.ranks.get_share(self.held_out.split.get_record_count()));
+        self.held_out.compute_references(self.stepper, &own_indices, self.pass_size, notify)?;
+        self.training.merge_references(&device.ranks, notify)?;
+        self.held_out.merge_references(&device.ranks, notify)?;
         self.reference_cache = Some(cache);
         Ok(())
     }
@@ -161,7 +164,7 @@ impl Job for SupervisedJob<'_> {
     fn accumulate_gradient(&mut self, records: &StepRecords) -> Result<PendingStep> {
         let mut micro_batches = self.list_micro_batches(records);
         if let Some(alpha) = find_algorithm!(self.settings.training.optimizer.algorithms, Mixup { alpha }) {
-            for (examples, index) in micro_batches.iter_mut().zip(0..) {
+            for (examples, index) in micro_batches.iter_mut().zip(records.share.start as u32..) {
                 let (key, mut partners) = (self.derive_key(Purpose::Mixup, records, index), examples.clone());
                 // The shuffle uses the elements of the stream below the number of examples.
                 let share = key.generate_symmetric_beta(examples.len() as u64, alpha);
@@ -179,7 +182,7 @@ impl Job for SupervisedJob<'_> {
         let objective = Objective::SampledTargets(self.derive_key(Purpose::SampledTargets, records, 0));
         let micro_batches = self.list_micro_batches(records);
         drop(self.queue_passes(Stepper { objective, distillation: None, ..self.stepper }, &micro_batches)?);
-        Ok(count_terms(&micro_batches.concat()))
+        self.stepper.device.ranks.sum_values([count_terms(&micro_batches.concat())]).map(|[count]| count)
     }
 
     fn evaluate(&mut self, _step: usize) -> Result<Option<Evaluation>> {
@@ -187,10 +190,12 @@ impl Job for SupervisedJob<'_> {
         if examples.is_empty() {
             return Ok(None);
         }
-        let terms = examples.chunks(self.pass_size).map(|pass| self.stepper.evaluate_terms(pass));
-        let terms = terms.collect::<Result<Vec<_>>>()?.concat();
+        let terms = self.stepper.device.ranks.map_shares(&examples, |share| {
+            let terms = share.chunks(self.pass_size).map(|pass| self.stepper.evaluate_terms(pass));
+            Ok(terms.collect::<Result<Vec<_>>>()?.concat())
+        })?;
         let StepMetrics { loss, job_metrics, .. } =
-            self.stepper.objective.summarize_terms(&terms, &list_references(&examples));
+            self.stepper.objective.summarize_terms(&terms, &list_references(&examples), terms.len());
         let mut metrics = create_metrics([("eval_loss", loss.into())]);
         metrics.extend(job_metrics);
         Ok(Some(Evaluation { metrics, score: None }))

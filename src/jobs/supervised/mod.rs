@@ -18,19 +18,19 @@ use crate::backend::Device;
 use crate::train::{Metrics, REPORT_NAME, RunDirectory, StartMode, write_report};
 
 /// Runs the job in the run directory `run_path`, which changes only after every input has been validated.
-/// Returns the content of `train_report.json`.
+/// Returns the content of `train_report.json`, on the primary rank.
 pub fn run_training(
     device: &Device,
     settings: &SupervisedSettings,
     run_path: &Path,
     mode: StartMode,
-) -> Result<Metrics> {
-    let directory = RunDirectory::open(run_path, mode)?;
+) -> Result<Option<Metrics>> {
+    let directory = RunDirectory::open(&device.ranks, run_path, mode)?;
     directory.check_data_paths(settings.data.data.iter().chain(&settings.data.eval_data))?;
     let (inputs, mut record) = Inputs::open(device, settings, directory.locate_caches())?;
     record.settings.insert("out".to_owned(), run_path.to_string_lossy().into());
     if let Some(run) = directory.prepare(record, &settings.training, &[REPORT_NAME])? {
         job::train_model(device, settings, &inputs, run)?;
     }
-    write_report(run_path, &settings.training, &inputs.model.config_json)
+    device.ranks.is_primary().then(|| write_report(run_path, &settings.training, &inputs.model.config_json)).transpose()
 }

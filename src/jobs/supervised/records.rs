@@ -4,6 +4,7 @@ use anyhow::Result;
 
 use super::dataset::Split;
 use super::step::{Example, Partner, Stepper};
+use crate::backend::Ranks;
 use crate::data::token_file::Token;
 
 pub struct Records<'a> {
@@ -28,6 +29,19 @@ impl<'a> Records<'a> {
 
     pub fn list_indices(&self) -> Vec<usize> {
         (0..self.split.get_record_count()).collect()
+    }
+
+    /// Takes each reference from the first rank that has it, and calls `notify` for those that this rank lacked.
+    pub fn merge_references(&mut self, ranks: &Ranks, notify: &mut impl FnMut()) -> Result<()> {
+        let tables = ranks.gather(&self.references)?;
+        for (index, reference) in self.references.iter_mut().enumerate() {
+            if let Some(value) = tables.iter().map(|table| table[index]).find(|value| !value.is_nan())
+                && std::mem::replace(reference, value).is_nan()
+            {
+                notify();
+            }
+        }
+        Ok(())
     }
 
     /// Runs the passes over `indices` that lack a reference, and calls `notify` before each.

@@ -107,12 +107,17 @@ struct Training {
 }
 
 impl Stepper<'_> {
-    /// Adds the gradient of one mean over all terms of `passes`, of which none is empty. Does not wait.
+    /// Adds the gradient of one mean over the terms of all ranks' `passes`, of which none is empty. Does not wait.
     pub fn accumulate_gradient(self, passes: &[&[Example]]) -> Result<PendingStep> {
-        let wait_for_results = self.device.start_download(&self.compute_results(passes)?)?;
         let (examples, objective, pass_count) = (passes.concat(), self.objective, passes.len());
         let token_count = examples.iter().flat_map(|example| example.list_input_counts()).sum();
         let (term_count, references) = (count_terms(&examples), list_references(&examples));
+        let (ranks, term_counts) = (&self.device.ranks, self.device.ranks.gather(&[term_count])?.concat());
+        let (first_term, total_count) = (term_counts[..ranks.index].iter().sum(), term_counts.iter().sum());
+        let wait_for_results = match passes {
+            [] => Box::new(|| Ok(Vec::new())),
+            _ => self.device.start_download(&self.compute_results(passes, first_term, total_count)?)?,
+        };
         let divergence_weight = self.distillation.map_or(0.0, |distillation| f64::from(distillation.weight));
         Ok(Box::new(move || {
             let results: Vec<f32> = bytemuck::cast_vec(wait_for_results()?);
@@ -120,8 +125,8 @@ impl Stepper<'_> {
             let (router_losses, divergences) = rest.split_at(pass_count);
             let divergences =
                 bytemuck::cast_slice::<_, DivergenceRow>(divergences).iter().map(|row| f64::from(row.loss));
-            let mut metrics = objective.summarize_terms(terms, &references);
-            metrics.loss += add_up(router_losses) + divergence_weight * divergences.sum::<f64>() / term_count as f64;
+            let mut metrics = objective.summarize_terms(terms, &references, total_count);
+            metrics.loss += add_up(router_losses) + divergence_weight * divergences.sum::<f64>() / total_count as f64;
             Ok(StepMetrics { token_count, ..metrics })
         }))
     }
@@ -140,7 +145,7 @@ impl Stepper<'_> {
         self.device.measure_scratch(|| {
             let _other_results =
                 self.device.allocate_scratch(F32, pass_count, self.count_results(count_terms(pass), 1))?;
-            self.compute_results(&[pass]).map(drop)
+            self.compute_results(&[pass], 0, count_terms(pass)).map(drop)
         })
     }
 
@@ -149,7 +154,8 @@ impl Stepper<'_> {
     }
 
     /// Returns a column of all terms, each pass's weighted router loss, and any `DivergenceRow` of each term.
-    fn compute_results(self, passes: &[&[Example]]) -> Result<Tensor> {
+    /// The step has `total_count` terms over all ranks, of which `first_term` precede these.
+    fn compute_results(self, passes: &[&[Example]], first_term: usize, total_count: usize) -> Result<Tensor> {
         let Self { device, model, .. } = self;
         let term_count: usize = passes.iter().map(|examples| count_terms(examples)).sum();
         let results = device.allocate_scratch(F32, self.count_results(term_count, passes.len()), 1)?;
@@ -165,12 +171,17 @@ impl Stepper<'_> {
                 anyhow::Ok((pass.selection.select(device, teacher.forward(device, &pass.batch)?)?, rows))
             };
             let teacher_rows = self.distillation.map(run_teacher).transpose()?;
-            let training = Training { gradient_scale: 1.0 / term_count as f32, first_term: terms.start, teacher_rows };
+            let training = Training {
+                gradient_scale: 1.0 / total_count as f32,
+                first_term: first_term + terms.start,
+                teacher_rows,
+            };
             let router_loss = &results.slice_rows(router_loss_index..router_loss_index + 1);
-            let router_loss_weight = if has_router_loss { terms.len() as f32 / term_count as f32 } else { 0.0 };
+            let router_loss_weight = if has_router_loss { terms.len() as f32 / total_count as f32 } else { 0.0 };
             let (hidden, activations) = model.forward(device, &pass.batch, router_loss, router_loss_weight)?;
             let hidden = pass.selection.select(device, hidden)?;
             self.run_head(&pass, &hidden, &results.slice_rows(terms.clone()), Some(&training))?;
+            model.parameters.set_last_pass(terms.end == term_count);
             model.backward(device, &pass.batch, activations, pass.selection.expand(device, hidden)?)?;
         }
         Ok(results)
@@ -297,14 +308,14 @@ fn add_up(values: &[f32]) -> f64 {
 }
 
 impl Objective {
-    /// Returns the mean loss, and the job's other means.
-    pub fn summarize_terms(self, terms: &[f32], references: &[f32]) -> StepMetrics {
+    /// Returns the part that `terms` have in the mean loss of `total_count` terms, and in the job's other means.
+    pub fn summarize_terms(self, terms: &[f32], references: &[f32], total_count: usize) -> StepMetrics {
         let Self::Preference { beta } = self else {
-            return StepMetrics { loss: add_up(terms) / terms.len() as f64, ..StepMetrics::default() };
+            return StepMetrics { loss: add_up(terms) / total_count as f64, ..StepMetrics::default() };
         };
         let margins =
             terms.iter().zip(references).map(|(ratio, reference)| f64::from(beta) * f64::from(ratio - reference));
-        let get_mean = |transform: fn(f64) -> f64| margins.clone().map(transform).sum::<f64>() / terms.len() as f64;
+        let get_mean = |transform: fn(f64) -> f64| margins.clone().map(transform).sum::<f64>() / total_count as f64;
         let job_metrics = create_metrics([
             ("reward_margin", get_mean(|margin| margin).into()),
             ("reward_accuracy", get_mean(|margin| f64::from(margin > 0.0)).into()),

@@ -238,6 +238,7 @@ impl TrainableEncoder {
                 &layer.attention_norm,
                 &gradients.attention_norm,
             )?;
+            self.parameters.report_final_gradients(device, &gradients.attention_norm)?;
         }
         let Some(embedding_gradient) = &gradients.embedding else { return Ok(()) };
         self.parameters.embedding_usage.as_ref().inspect(|usage| usage.mark_rows(&batch.tokens.host_token_ids));

@@ -21,6 +21,9 @@ pub struct Device {
     pub memory_bytes: u64,
     pub opt_in_shared_bytes: u32,
     pub report_path: Option<PathBuf>,
+    pub gpu_count: i32,
+    /// The index of the collective that never ends, and gives the communicator an asynchronous error.
+    pub network_failure_index: Option<u64>,
     sm_count: u32,
     memory_clock_khz: u32,
     memory_bus_bits: u32,
@@ -49,6 +52,8 @@ impl Device {
             memory_bytes: read_setting("RETORT_EMULATOR_MEMORY").unwrap_or(u64::from(memory_gib) << 30),
             opt_in_shared_bytes: opt_in_shared_kib << 10,
             report_path: env::var_os("RETORT_EMULATOR_REPORT").map(PathBuf::from),
+            gpu_count: read_setting("RETORT_EMULATOR_GPU_COUNT").unwrap_or(1) as i32,
+            network_failure_index: read_setting("RETORT_EMULATOR_NETWORK_FAILURE"),
             sm_count,
             memory_clock_khz: memory_clock_mhz * 1000,
             memory_bus_bits,

@@ -5,12 +5,13 @@ use std::sync::Arc;
 use std::thread::{self, ThreadId};
 use std::time::Instant;
 
+use crate::collective::{Collective, Communicator, read_range};
 use crate::error::{Code, Error, Result, add_location, bail, ensure, error};
 use crate::execution::{AddressSet, Launch};
 use crate::matrix_product::MatrixProduct;
 use crate::memory::{Buffer, Memory};
 use crate::ptx::{Kernel, Module};
-use crate::report::Report;
+use crate::report::{KernelCounters, Report};
 
 pub type Handle = usize;
 pub const DEFAULT_STREAM: Handle = 0;
@@ -54,6 +55,7 @@ pub enum Location {
 pub enum Operation {
     Launch(Arc<Launch>),
     MatrixProduct(Box<MatrixProduct>),
+    Collective(Box<Collective>),
     Copy {
         destination: Location,
         source: Location,
@@ -129,6 +131,7 @@ pub struct Driver {
     pub executable_graphs: HandleTable<Vec<Operation>>,
     /// The stream of each cuBLAS handle.
     pub cublas_streams: HandleTable<Handle>,
+    pub communicator: Option<Communicator>,
     pub report: Report,
     /// The fault that every later call returns, as after a kernel fault on a GPU.
     pub sticky_error: Option<Box<Error>>,
@@ -151,6 +154,35 @@ impl Driver {
             None => stream.queue.push_back(operation),
         }
         Ok(())
+    }
+
+    /// A collective runs as late as it can, like all work. But its input is also read as early as it could be, so that a
+    /// write from another stream between the two is a fault.
+    pub fn enqueue_collective(&mut self, stream: Handle, mut collective: Collective) -> Result {
+        self.forbid_capture_of(stream)?;
+        let (mut dependencies, mut may_change_input) = (Vec::new(), false);
+        for operation in &self.streams.get(stream)?.queue {
+            match *operation {
+                Operation::WaitForStream { stream, operation_count } => dependencies.push((stream, operation_count)),
+                Operation::RecordEvent(_) => {}
+                Operation::Collective(ref earlier) => {
+                    may_change_input |=
+                        earlier.output.start < collective.input.end && collective.input.start < earlier.output.end;
+                }
+                _ => may_change_input = true,
+            }
+        }
+        if !may_change_input {
+            dependencies.into_iter().try_for_each(|(stream, count)| self.run_until(stream, count))?;
+            collective.early_input = Some(read_range(&self.memory, &collective.input)?);
+        }
+        self.enqueue(stream, Operation::Collective(Box::new(collective)))
+    }
+
+    /// Runs a stream until it has run `operation_count` operations in all. A destroyed stream has run all of them.
+    fn run_until(&mut self, stream: Handle, operation_count: usize) -> Result {
+        let Ok(&mut Stream { dequeued_count, .. }) = self.streams.get(stream) else { return Ok(()) };
+        self.run_operations(stream, operation_count.saturating_sub(dequeued_count))
     }
 
     /// Fails, and invalidates the capture, if `stream` is capturing.
@@ -251,6 +283,13 @@ impl Driver {
                     return Ok(AddressSet::new(vec![product.output.get_address_range()]));
                 }
             }
+            Operation::Collective(ref collective) => {
+                let communicator = self.communicator.as_mut().expect("ncclCommDestroy runs the queued collectives");
+                communicator.run_collective(collective, &self.memory)?;
+                let bytes_read = collective.input.end - collective.input.start;
+                let name = collective.signature.split(' ').next().unwrap_or_default();
+                self.report.add_launch(name, KernelCounters { bytes_read, ..KernelCounters::default() });
+            }
             Operation::Copy { destination, source, byte_count } => self.copy(destination, source, byte_count)?,
             Operation::StagedUpload { address, ref bytes } => {
                 self.copy(Location::Device(address), Location::Host(bytes.as_ptr() as usize), bytes.len())?;
@@ -268,12 +307,7 @@ impl Driver {
                     (event.pending_stream, event.time) = (None, Some(Instant::now()));
                 }
             }
-            Operation::WaitForStream { stream, operation_count } => {
-                // A destroyed stream has run all its operations.
-                if let Ok(&mut Stream { dequeued_count, .. }) = self.streams.get(stream) {
-                    self.run_operations(stream, operation_count.saturating_sub(dequeued_count))?;
-                }
-            }
+            Operation::WaitForStream { stream, operation_count } => self.run_until(stream, operation_count)?,
             Operation::GraphBoundary => {}
         }
         Ok(AddressSet::default())

@@ -1,4 +1,4 @@
-//! An emulated CUDA driver and cuBLAS that interpret PTX on the CPU. See `docs/emulator.md`.
+//! An emulated CUDA driver, cuBLAS and NCCL that interpret PTX on the CPU. See `docs/emulator.md`.
 //!
 //! `api` exports the C functions and `driver` queues their work. `ptx` turns a module into kernels, with one closure
 //! from `instructions` for each statement, and `execution` runs them.
@@ -7,6 +7,7 @@
 #![allow(clippy::needless_range_loop)]
 
 mod api;
+mod collective;
 mod device;
 mod driver;
 mod error;

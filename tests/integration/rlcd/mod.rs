@@ -93,7 +93,7 @@ fn create_records(indices: std::ops::Range<usize>) -> Vec<Value> {
 }
 
 /// Has the model `laya`, `questions.json`, `data.jsonl` with this many records, and 12 others in `gold.jsonl`.
-fn create_workspace(record_count: usize) -> Workspace {
+pub fn create_workspace(record_count: usize) -> Workspace {
     let workspace = Workspace::create_empty();
     write_encoder(&workspace.join("laya"), false);
     write_json(&workspace.join("questions.json"), &create_questions());

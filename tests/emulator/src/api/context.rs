@@ -8,8 +8,6 @@ use crate::device::DEVICE;
 use crate::driver::{Driver, Handle};
 use crate::error::{Code, describe_code, ensure};
 
-const PRIMARY_CONTEXT: Handle = 1;
-
 unsafe extern "C" {
     safe fn atexit(callback: extern "C" fn()) -> i32;
 }
@@ -31,7 +29,12 @@ fn query_device<T>(
     query: impl FnOnce() -> crate::error::Result<T>,
 ) -> u32 {
     call_without_context(name, |_| {
-        ensure!(ordinal == 0, InvalidDevice, "device {ordinal} does not exist: the device count is 1");
+        let count = DEVICE.gpu_count;
+        ensure!(
+            (0..count).contains(&ordinal),
+            InvalidDevice,
+            "device {ordinal} does not exist: the device count is {count}"
+        );
         output.write(query()?);
         Ok(())
     })
@@ -64,12 +67,12 @@ extern "C" fn cuGetErrorString(code: u32, description: Output<*const c_char>) ->
 
 #[unsafe(no_mangle)]
 extern "C" fn cuDeviceGetCount(count: Output<i32>) -> u32 {
-    query_device("cuDeviceGetCount", count, 0, || Ok(1))
+    query_device("cuDeviceGetCount", count, 0, || Ok(DEVICE.gpu_count))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuDeviceGet(device: Output<i32>, ordinal: i32) -> u32 {
-    query_device("cuDeviceGet", device, ordinal, || Ok(0))
+    query_device("cuDeviceGet", device, ordinal, || Ok(ordinal))
 }
 
 #[unsafe(no_mangle)]
@@ -92,7 +95,7 @@ extern "C" fn cuDeviceTotalMem_v2(byte_count: Output<u64>, device: i32) -> u32 {
 
 #[unsafe(no_mangle)]
 extern "C" fn cuDevicePrimaryCtxRetain(context: Output<Handle>, device: i32) -> u32 {
-    query_device("cuDevicePrimaryCtxRetain", context, device, || Ok(PRIMARY_CONTEXT))
+    query_device("cuDevicePrimaryCtxRetain", context, device, || Ok(device as Handle + 1))
 }
 
 /// The context lives until the process exits, so that the report covers all of it.

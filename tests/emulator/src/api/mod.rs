@@ -5,6 +5,7 @@ mod context;
 mod cublas;
 mod memory;
 mod module;
+mod nccl;
 mod stream;
 
 use std::cell::Cell;

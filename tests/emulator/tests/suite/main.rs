@@ -5,4 +5,5 @@ mod driver;
 mod faults;
 mod harness;
 mod instructions;
+mod nccl;
 mod triton;

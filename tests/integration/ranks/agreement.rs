@@ -1,0 +1,89 @@
+//! Ranks compute what one process computes with accumulation, which here runs on the CPU.
+
+use super::*;
+
+fn assert_ranks_agree(workspace: &Workspace, job: &str, flags: &str) {
+    train_reference(workspace, job, flags, 2);
+    let flags = format!("{flags} --gpus 2 --out run --overwrite");
+    let (stdout, stderr) = expect_success(&mut create_gpu_command(workspace, job, &flags));
+    assert_eq!((stdout.matches("run/final").count(), stderr.matches("step 1/").count()), (1, 1), "{stdout}{stderr}");
+    assert_runs_agree(workspace, "run");
+}
+
+#[test]
+fn opd_agrees_with_rollouts_fixed_completions_and_a_router_loss() {
+    let workspace = create_workspace();
+    TinyModel::new("qwen3_moe").set("router_aux_loss_coef", 0.1).write(workspace.join("moe"));
+    let flags = "--student moe --lmbda 0.5 --seed 3 --sample-every 1 --answer-column answer --max-seq-len 8";
+    assert_ranks_agree(&workspace, OPD, flags);
+    assert!(workspace.read_column("run/metrics.jsonl", "on_policy").contains(&0.5));
+    assert!(workspace.read_column("run/metrics.jsonl", "aux_loss")[0] > 0.0);
+}
+
+#[test]
+fn rlcd_agrees_in_its_embedding_rows_evaluation_and_calibration() {
+    let workspace = create_workspace();
+    assert_ranks_agree(&workspace, RLCD, "--group 4");
+    let [actual, expected] =
+        ["run", "expected"].map(|run| read_json(&workspace.join(run).join("final/rl_agent_config.json")));
+    assert_values_close(&actual, &expected, "rl_agent_config.json");
+    assert!(workspace.join("run/best").exists());
+}
+
+#[test]
+fn sft_agrees_when_a_rank_has_no_loss_token() {
+    let workspace = create_workspace();
+    assert_ranks_agree(&workspace, SFT, "--algorithm sam --algorithm gradient_noise --algorithm ema:decay=0.5");
+    assert_eq!(workspace.read_column("run/metrics.jsonl", "token_count"), [2.0, 2.0, 0.0, 4.0, 2.0]);
+}
+
+#[test]
+fn pretrain_agrees_in_its_mixtures_and_sampled_targets() {
+    let workspace = create_workspace();
+    std::fs::write(workspace.join("text.txt"), "one two three four five six seven eight nine\n").unwrap();
+    let flags = "--batch-size 2 --optimizer sophia:hessian_every=1,rho=10 --algorithm mixup";
+    assert_ranks_agree(&workspace, "pretrain --model model --data text.txt --block-size 4", flags);
+}
+
+#[test]
+fn dpo_with_lora_agrees_when_the_pairs_change_ranks_between_epochs() {
+    let workspace = create_workspace();
+    let create_pair =
+        |index: usize| json!({"prompt": format!("{index}?"), "chosen": "y".repeat(1 + index % 3), "rejected": "n"});
+    write_rows(workspace.join("pairs.jsonl"), &Vec::from_iter((0..5).map(create_pair)));
+    let flags = "--lora-rank 8 --lora-dropout 0.1 --epochs 2 --eval-fraction 0.4";
+    assert_ranks_agree(&workspace, "dpo --model model --data pairs.jsonl", flags);
+}
+
+#[test]
+fn checkpoints_resume_on_another_number_of_ranks() {
+    let workspace = create_workspace();
+    train_reference(&workspace, SFT, "", 2);
+    let flags = "--gpus 2 --out two --resume expected/step-1 --save-every 2";
+    expect_success(&mut create_gpu_command(&workspace, SFT, flags));
+    assert_runs_agree(&workspace, "two");
+    let mut command = create_cpu_command(&workspace, SFT, "--out one --resume two/step-2");
+    expect_failure(&mut command, &["--accumulation-steps times --gpus was 2, and is now 1"]);
+    expect_success(command.args(["--accumulation-steps", "2"]));
+    assert_runs_agree(&workspace, "one");
+
+    let finished = workspace.read_tree("two");
+    let (_, stderr) = expect_success(&mut create_gpu_command(&workspace, SFT, "--gpus 2 --out two --resume"));
+    assert!(stderr.contains("already finished") && workspace.read_tree("two") == finished, "{stderr}");
+}
+
+#[test]
+fn a_step_sums_each_element_once_and_allocates_nothing() {
+    let workspace = create_workspace();
+    let job = "sft --model model --data gold-chats.jsonl";
+    let [short, long, alone] = ["--gpus 2 --max-steps 1", "--gpus 2 --max-steps 3", "--max-steps 1"].map(|flags| {
+        let arguments = format_arguments(job, &format!("--out run --overwrite {flags}"));
+        expect_success(&mut create_emulated_command(&workspace, "--gpus 2 --report report.json", &arguments));
+        read_json(&workspace.join("report.json"))
+    });
+    let byte_count = 4 * read_all_parameters(&open_model(&workspace.join("model")).unwrap()).unwrap().len();
+    let sums = &long["kernels"]["ncclAllReduce"];
+    assert_eq!((&sums["launch_count"], &sums["bytes_read"]), (&json!(3 * 4), &json!(3 * byte_count)));
+    assert_eq!(long["allocation_count"], short["allocation_count"]);
+    assert!(!alone.to_string().contains("nccl"));
+}
