@@ -1,6 +1,6 @@
 // The matrix-state scan. A column of the state depends on no other, nor does a row once the updates are known. So a
 // block sweeps over a sequence with some columns, or some rows, of one head in its registers, and no sum crosses
-// blocks. The grid of a sweep is (sequences, heads, blocks of lines). The backward pass stores no state: see
+// blocks. The grid of a sweep is (sequences, heads, blocks of lines). For the backward pass, see
 // `MatrixScanGradient`.
 #include "common/reduce.cuh"
 #include "scan/matrix.cuh"
@@ -112,11 +112,11 @@ struct RowTiles {
 };
 
 // Forwards, the block holds rows of the state, and stores `query_sums` and `feedback_sums`. In reverse, it holds rows
-// of the state's gradient, and stores `key_sums`.
+// of the state's gradient, and stores `key_sums` and `anchors`.
 template <bool kIsReversed, typename T>
 __device__ void sweep_matrix_rows(const MatrixScanParams<T>& params, RowTiles& tiles) {
     StateShare state(params.value_dim);
-    const int head = blockIdx.y, first_line = blockIdx.z / 2 * state.get_line_count(),
+    const int head = blockIdx.y, first_line = blockIdx.z * state.get_line_count(),
               first_column = head * params.value_dim;
     const TileShare<kMaxDim> vectors(state.get_vector_width(), params.value_dim);
     const TileShare<kMaxDim> lines(state.get_line_count(), params.key_dim - first_line);
@@ -125,12 +125,16 @@ __device__ void sweep_matrix_rows(const MatrixScanParams<T>& params, RowTiles& t
     auto values = create_loader(vectors, params.inputs.values, first_column);
     auto residuals = create_loader(vectors, params.residuals, first_column);
     auto update_gradients = create_loader(vectors, params.update_gradients, first_column);
-    const auto advance = [&](int step) {
+    const auto advance = [&](int row, int step) {
+        const int64_t block = (int64_t{row / kCheckpointInterval} * gridDim.y + head) * gridDim.z + blockIdx.z;
+        float2* checkpoint = params.checkpoints + block * 4 * StateShare::kQuadCount * kThreadCount + threadIdx.x;
         const float strength = tiles.gates.strengths[step], decay = tiles.gates.decays[step];
         const float2 keys = state.load_scalars(tiles.keys, step) * strength;
         const float2 decays =
             params.rule == kGated ? state.load_scalars(tiles.gates.channel_decays, step) : float2{decay, decay};
         if constexpr (kIsReversed) {
+            if (params.has_checkpoint(row))
+                state.store_scalars(tiles.results[1], step, state.multiply_checkpoint(checkpoint));
             state.store_scalars(tiles.results[0], step, state.multiply(tiles.residuals, step) * strength);
             state.add(tiles.output_gradients, step, state.load_scalars(tiles.queries, step) * params.output_scale);
             if (params.is_delta()) state.add(tiles.update_gradients, step, keys * -1.0f);
@@ -142,6 +146,7 @@ __device__ void sweep_matrix_rows(const MatrixScanParams<T>& params, RowTiles& t
             if (params.is_delta())
                 state.store_scalars(tiles.results[1], step, state.multiply(tiles.update_gradients, step) * strength);
             state.add(tiles.residuals, step, keys);
+            if (params.has_checkpoint(row)) state.store_checkpoint(checkpoint);
         }
     };
     sweep_chunks<kIsReversed>(
@@ -160,21 +165,25 @@ __device__ void sweep_matrix_rows(const MatrixScanParams<T>& params, RowTiles& t
             residuals.stage(tiles.residuals);
             update_gradients.stage(tiles.update_gradients);
         },
-        [&](RowRange chunk) { for_each_token<kIsReversed>(chunk, advance); },
+        [&](RowRange chunk) {
+            for_each_token<kIsReversed>(chunk, [&](int step) { advance(chunk.start + step, step); });
+        },
         [&](RowRange chunk) {
             const int column = head * params.key_dim + first_line + lines.column;
             lines.for_each_row(chunk, [&](int row, int, int offset) {
                 (kIsReversed ? params.key_sums : params.query_sums).set(row, column, tiles.results[0][offset]);
+                if (kIsReversed && params.has_checkpoint(row))
+                    params.anchors.set(row / kCheckpointInterval, column, tiles.results[1][offset]);
                 if (!kIsReversed && params.is_delta()) params.feedback_sums.set(row, column, tiles.results[1][offset]);
             });
         });
 }
 
-// The two directions are independent, and alternate along the grid's third dimension.
 template <typename T>
 __device__ void backpropagate_matrix_rows(const MatrixScanParams<T>& params) {
     __shared__ RowTiles tiles;
-    blockIdx.z % 2 ? sweep_matrix_rows<true>(params, tiles) : sweep_matrix_rows<false>(params, tiles);
+    sweep_matrix_rows<false>(params, tiles);
+    sweep_matrix_rows<true>(params, tiles);
 }
 
 // Stores the gradients of queries, keys, values and `update_logits`, and the terms of that of ln decay: in `query_sums`
@@ -221,6 +230,7 @@ __device__ void backpropagate_matrix_tokens(const MatrixScanParams<T>& params) {
             query_gradients[index] += query_sum + keys[index] * own_term;
             key_gradients[index] += key_sum - feedback_sum + queries[index] * own_term;
             decay_terms[index] = queries[index] * query_sum - keys[index] * (key_sum + feedback_sum);
+            if (params.has_checkpoint(row)) decay_terms[index] += params.anchors.get(row / kCheckpointInterval, column);
             decay_term += decay_terms[index];
         });
         decay_term = reduce_lanes(decay_term, Sum());
@@ -266,7 +276,7 @@ __device__ void backpropagate_matrix_decays(const MatrixScanParams<T>& params) {
         return sweep_rows<true>(
             rows, [&](int row) { return DecayTerms<T>{logits.at(row, column), params.query_sums.at(row, column)}; },
             [&](int row, const DecayTerms<T>& terms) {
-                decay_gradient += terms.decay;
+                decay_gradient = (params.has_checkpoint(row) ? 0.0f : decay_gradient) + terms.decay;
                 logit_gradients.set(row, column,
                                     decay_gradient * kGateExponent * compute_sigmoid(-static_cast<float>(terms.logit)));
             });
@@ -281,7 +291,7 @@ __device__ void backpropagate_matrix_decays(const MatrixScanParams<T>& params) {
         [&](int row, const DecayTerms<T>& terms) {
             const float logit = static_cast<float>(terms.logit) + gates.bias, unclamped = compute_softplus(logit);
             const float time_step = gates.clamp_time_step(unclamped);
-            decay_gradient += terms.decay;
+            decay_gradient = (params.has_checkpoint(row) ? 0.0f : decay_gradient) + terms.decay;
             const float step_gradient =
                 decay_gradient * gates.rate + (params.rule == kStateSpace ? terms.strength : 0.0f);
             const float logit_gradient = time_step == unclamped ? step_gradient * compute_sigmoid(logit) : 0.0f;

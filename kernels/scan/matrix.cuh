@@ -8,6 +8,9 @@ constexpr int kMaxDim = 128;
 // GLA's decay is its sigmoid to this power.
 constexpr float kGateExponent = 1.0f / 16.0f;
 
+// `MatrixScanGradient::CHECKPOINT_INTERVAL`.
+constexpr int kCheckpointInterval = 32;
+
 enum Rule : int { kRetention, kGated, kDelta, kGatedDelta, kStateSpace };
 
 template <typename T>
@@ -29,16 +32,25 @@ struct MatrixScanParams {
     Rows<float> query_sums, feedback_sums, key_sums;
     // [token_count, 3 * head_count]: a token's terms of the gradients of ln decay, of its strength and of `skip`.
     Rows<float> head_terms;
+    // For each interval of rows: the state after it, as the threads of `backpropagate_matrix_rows` hold it; and
+    // [head_count * key_dim], the next token's gradient of ln decay.
+    float2* checkpoints;
+    Rows<float> anchors;
     float *bias_sums, *rate_sums, *skip_sums;  // [sequences.count, head_count]
     Sequences sequences;
     int head_count, group_size, key_dim, value_dim;
     Rule rule;
     float output_scale, min_time_step, max_time_step;
 
+    // Whether the running sum of the gradient of ln decay restarts from `anchors` at `row`.
+    __device__ bool has_checkpoint(int row) const {
+        return (rule == kGated || has_time_step()) && (row + 1) % kCheckpointInterval == 0;
+    }
+
     __device__ bool is_delta() const { return rule == kDelta || rule == kGatedDelta; }
     __device__ bool has_time_step() const { return rule == kGatedDelta || rule == kStateSpace; }
 };
-static_assert(sizeof(MatrixScanParams<float>) == 376);
+static_assert(sizeof(MatrixScanParams<float>) == 400);
 
 // One head's formulas for the gates that are one number for each token.
 template <typename T>
@@ -108,7 +120,27 @@ struct StateShare {
         for_each_element(tile, step, [&](float2 state, float value, int parity) {
             sums[parity] = {sums[parity].x + state.x * value, sums[parity].y + state.y * value};
         });
-        float2 sum = {sums[0].x + sums[1].x, sums[0].y + sums[1].y};
+        return sum_lanes({sums[0].x + sums[1].x, sums[0].y + sums[1].y});
+    }
+
+    // `checkpoint` is the thread's first element; the block's threads are interleaved.
+    __device__ void store_checkpoint(float2* checkpoint) const {
+#pragma unroll
+        for (int index = 0; index < 4 * kQuadCount; ++index) checkpoint[index * kThreadCount] = values[index];
+    }
+
+    // Returns each line's dot product with the same line of a checkpoint. The whole warp must call it.
+    __device__ float2 multiply_checkpoint(const float2* checkpoint) const {
+        float2 sum = {};
+#pragma unroll
+        for (int index = 0; index < 4 * kQuadCount; ++index) {
+            const float2 stored = checkpoint[index * kThreadCount];
+            sum = {sum.x + values[index].x * stored.x, sum.y + values[index].y * stored.y};
+        }
+        return sum_lanes(sum);
+    }
+
+    __device__ float2 sum_lanes(float2 sum) const {
 #pragma unroll
         for (int mask = 1; mask < 8; mask *= 2) {
             if (mask > 1 && mask >= lane_count) break;

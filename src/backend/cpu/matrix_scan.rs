@@ -187,6 +187,8 @@ impl Head<'_> {
     ) {
         let ValueVectors { output_gradients, updates, residual_gradients } = vectors;
         let (mut state, mut products) = (vec![Lanes::ZERO; self.layout.value_dim], Vec::with_capacity(self.length));
+        let has_checkpoint = |row: usize| (row + 1).is_multiple_of(MatrixScanGradient::CHECKPOINT_INTERVAL);
+        let mut checkpoints = Vec::new();
         let get_terms = |row| output_gradients.row(row).iter().zip(updates.row(row)).zip(residual_gradients.row(row));
         vectorize!({
             for row in 0..self.length {
@@ -202,10 +204,19 @@ impl Head<'_> {
                     *state = decayed + key * update;
                 }
                 products.push((query_sum, key_sum));
+                if has_checkpoint(row) {
+                    checkpoints.extend_from_slice(&state);
+                }
             }
             state.fill(Lanes::ZERO);
             let mut decay_gradient = Lanes::ZERO;
             for (row, &(query_sum, key_sum)) in products.iter().enumerate().rev() {
+                if has_checkpoint(row) {
+                    decay_gradient = Lanes::ZERO;
+                    for (stored, &gradient) in checkpoints.drain(checkpoints.len() - state.len()..).zip(&state) {
+                        decay_gradient += stored * gradient;
+                    }
+                }
                 let query = Lanes::load(&self.queries.row(row)[channel..]);
                 let key = Lanes::load(&self.keys.row(row)[channel..]);
                 let (decay, mut sum) = (Lanes::load(&self.get_decays(row)[channel..]), Lanes::ZERO);

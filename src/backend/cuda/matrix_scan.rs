@@ -17,7 +17,7 @@ pub const MAX_DIM: usize = 128;
 const THREAD_ELEMENT_COUNT: usize = 32;
 
 define_params! {
-    struct MatrixScanParams: 376 {
+    struct MatrixScanParams: 400 {
         output: StridedRows,
         inputs: [StridedRows; 5],
         gradients: [StridedRows; 5],
@@ -31,6 +31,8 @@ define_params! {
         feedback_sums: StridedRows,
         key_sums: StridedRows,
         head_terms: StridedRows,
+        checkpoints: u64,
+        anchors: StridedRows,
         parameter_sums: [u64; 3],
         sequences: SequenceParams,
         head_count: i32,
@@ -44,9 +46,12 @@ define_params! {
     }
 }
 
-pub fn list_scratch_shapes(sequences: &Sequences, layout: MatrixScanLayout) -> [(usize, usize); 9] {
+pub fn list_scratch_shapes(sequences: &Sequences, layout: MatrixScanLayout) -> [(usize, usize); 11] {
     let (token_count, head_count) = (sequences.token_count(), layout.head_count);
     let delta_count = if layout.rule.is_delta() { token_count } else { 0 };
+    let checkpoint_count =
+        if layout.decay_dim() > 0 { token_count / MatrixScanGradient::CHECKPOINT_INTERVAL } else { 0 };
+    let block_count = count_line_blocks(layout.key_dim, layout.value_dim);
     let (key_size, sums) = (head_count * layout.key_dim, (sequences.sequence_count(), head_count));
     [
         (delta_count, layout.value_size()),
@@ -55,6 +60,8 @@ pub fn list_scratch_shapes(sequences: &Sequences, layout: MatrixScanLayout) -> [
         (delta_count, key_size),
         (token_count, key_size),
         (token_count, 3 * head_count),
+        (checkpoint_count, head_count * block_count * CHUNK_THREAD_COUNT * THREAD_ELEMENT_COUNT),
+        (checkpoint_count, key_size),
         sums,
         sums,
         sums,
@@ -113,8 +120,19 @@ pub fn apply(backend: &CudaBackend, arguments: &MatrixScan) -> Result<()> {
 pub fn backpropagate(backend: &CudaBackend, arguments: &MatrixScanGradient) -> Result<()> {
     let &MatrixScanGradient { gradients, scratch, output_gradient, ref forward } = arguments;
     let &MatrixScan { layout, sequences, .. } = forward;
-    let [residuals, update_gradients, query_sums, feedback_sums, key_sums, head_terms, bias_sums, rate_sums, skip_sums] =
-        &split_scratch(scratch, forward.get_sizes(), sequences);
+    let [
+        residuals,
+        update_gradients,
+        query_sums,
+        feedback_sums,
+        key_sums,
+        head_terms,
+        checkpoints,
+        anchors,
+        bias_sums,
+        rate_sums,
+        skip_sums,
+    ] = &split_scratch(scratch, forward.get_sizes(), sequences);
     let params = MatrixScanParams {
         output: output_gradient.into(),
         gradients: list_rows(gradients),
@@ -124,6 +142,8 @@ pub fn backpropagate(backend: &CudaBackend, arguments: &MatrixScanGradient) -> R
         feedback_sums: feedback_sums.into(),
         key_sums: key_sums.into(),
         head_terms: head_terms.into(),
+        checkpoints: checkpoints.address(),
+        anchors: anchors.into(),
         parameter_sums: [bias_sums.address(), rate_sums.address(), skip_sums.address()],
         ..create_params(forward)?
     };
@@ -142,7 +162,7 @@ pub fn backpropagate(backend: &CudaBackend, arguments: &MatrixScanGradient) -> R
     launch("backpropagate_matrix_columns", get_column_block_counts(forward))?;
     let (sequence_count, row_block_count) =
         (sequences.sequence_count(), count_line_blocks(layout.key_dim, layout.value_dim));
-    launch("backpropagate_matrix_rows", [sequence_count, layout.head_count, 2 * row_block_count])?;
+    launch("backpropagate_matrix_rows", [sequence_count, layout.head_count, row_block_count])?;
     let token_block_count = sequences.token_count().div_ceil(CHUNK_THREAD_COUNT / WARP_SIZE);
     launch("backpropagate_matrix_tokens", [token_block_count, layout.key_head_count, 1])?;
     if let Some(logits) = gradients.decay_logits {

@@ -146,7 +146,7 @@ impl MatrixScan<'_> {
     }
 }
 
-/// Stores no state: it scans forwards for the products with `S`, and backwards for those with its gradient `G`.
+/// Recomputes no chunk: it scans forwards for the products with `S`, and backwards for those with its gradient `G`.
 ///
 /// With `P` the decayed state before a token's update, `G` the gradient from later tokens, and `r` the gradient of
 /// `value - P^T key` (0 without the delta rule), the gradient of `ln decay` is the sum over this and later tokens of
@@ -160,6 +160,10 @@ pub struct MatrixScanGradient<'a> {
 }
 
 impl MatrixScanGradient<'_> {
+    /// Tokens after which that sum restarts from its exact value, the row sums of `G * S` for a stored `S`, so that its
+    /// error does not grow with the length.
+    pub const CHECKPOINT_INTERVAL: usize = 32;
+
     pub(in crate::backend) fn check(&self) {
         self.forward.check();
         self.forward.check_tensors(self.output_gradient, self.gradients, F32);

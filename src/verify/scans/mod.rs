@@ -88,6 +88,8 @@ pub(super) fn add_cases(table: &mut CaseTable) {
         (Check, RAGGED, Scan::create_matrix(Delta, [2, 2, 40, 9])),
         (Check, RAGGED, Scan::create_matrix(GatedDelta, [4, 2, 8, 24])),
         (Check, SHORT, Scan::create_matrix(GatedDelta, [2, 1, 128, 128])),
+        // Long enough to show an error that grows with the length.
+        (Check, &[1500], Scan::create_matrix(GatedDelta, [4, 4, 4, 4])),
         (Check, RAGGED, Scan::create_matrix(CLAMPED, [6, 2, 16, 32])),
         (Check, SHORT, Scan::create_matrix(UNCLAMPED, [2, 1, 128, 64])),
         (Benchmark, TRAINING, Scan::create_matrix(Gated, [4, 4, 64, 64])),
@@ -169,9 +171,13 @@ fn run_scan(harness: &Harness, scan: Scan, lengths: &[usize]) -> Result<()> {
         if operand.is_parameter {
             // A recurrence's parameter gradients are sums of operands. A matrix scan's are sums of running sums.
             let operand_rounding_count = u32::from(activations.is_some());
-            let term_count = token_count * if let ScanSizes::Matrix(_) = scan.sizes { token_count } else { 1 };
+            let is_matrix = matches!(scan.sizes, ScanSizes::Matrix(_));
+            let term_count = token_count * if is_matrix { MatrixScanGradient::CHECKPOINT_INTERVAL } else { 1 };
             harness.record(name, gradient, Tolerance { operand_rounding_count, ..Tolerance::for_sum(term_count) })?;
         } else {
+            // A matrix scan's decays have a running sum of dot products for their gradient.
+            let running_sum = Tolerance::for_sum(depth * MatrixScanGradient::CHECKPOINT_INTERVAL);
+            let tolerance = if operand.name == "decay_logits" { running_sum } else { tolerance };
             harness.record_columns(name, &fused_rows, column..column + operand.size, tolerance)?;
             column += operand.size;
         }

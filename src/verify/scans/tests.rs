@@ -4,8 +4,8 @@ use super::*;
 use crate::random::RandomKey;
 use crate::verify::create_reference_device;
 
-/// Longer than two chunks of the selective scan, and shorter than a convolution's kernel.
-const LENGTHS: [usize; 3] = [2, 18, 1];
+/// Longer than the interval between each scan's checkpoints, and shorter than a convolution's kernel.
+const LENGTHS: [usize; 3] = [2, 35, 1];
 /// Relative to the largest expected value: about 200 roundings.
 const TOLERANCE: f64 = 1.2e-5;
 
@@ -207,7 +207,7 @@ fn check_scan(scan: Scan, first_scale: f32) -> Result<()> {
     let state = &device.allocate(F32, 1, scan.sizes.get_state_size())?;
     device.fill_zero(&FillZero { output: state })?;
     // The long sequence, in parts.
-    for rows in [2..3, 3..4, 4..17, 17..19, 19..20] {
+    for rows in [2..3, 3..4, 4..17, 17..19, 19..37] {
         let mut tensors = operands.0.iter().flatten();
         let operands = &create_operands(scan, |operand| {
             let tensor = tensors.next().unwrap();
@@ -217,7 +217,7 @@ fn check_scan(scan: Scan, first_scale: f32) -> Result<()> {
             (&output_gradient.slice_rows(rows.clone()), &Sequences::upload(device, [rows.len()])?);
         scan.run(device, Pass { output, activations: None, state: Some(state), operands, sequences }, None)?;
     }
-    let [continued, whole] = [output_gradient, output].map(|tensor| download(&tensor.slice_rows(2..20)));
+    let [continued, whole] = [output_gradient, output].map(|tensor| download(&tensor.slice_rows(2..37)));
     assert_eq!(continued, whole, "{name} differs when it continues from its state");
     Ok(())
 }
