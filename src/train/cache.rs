@@ -140,7 +140,7 @@ mod tests {
             flipped[index] ^= 1;
             for damaged in [&flipped, &intact[..index]] {
                 fs::write(&cache.path, damaged).unwrap();
-                assert_eq!(read_arrays(locations, 1), None, "byte {index}");
+                assert!(cache.map_arrays(&cache.path).is_err(), "byte {index}");
             }
         }
     }
