@@ -9,13 +9,17 @@ use retort::jobs::opd::distiller::{Distiller, Sequence};
 use retort::model::decoder::{Decoder, TrainableDecoder};
 
 use crate::fixtures::{TinyModel, encode_bytes, open_model};
+use crate::ranks::recorder::SumRecorder;
 
 /// Moves each tensor along its own gradient, where the loss must change by the step times the gradient's norm.
 pub fn check_gradient(student: TinyModel) -> anyhow::Result<()> {
     let directory = tempfile::tempdir()?;
     let stored_student = open_model(&student.write(directory.path().join("student")))?;
     let stored_teacher = open_model(&TinyModel::new("llama").with_seed(1).write(directory.path().join("teacher")))?;
-    let device = &Device::new(Rc::new(CpuBackend::new()), DType::F32, true);
+    let backend = Rc::new(CpuBackend::new());
+    let (recorder, mut device) = (SumRecorder::new(backend.clone()), Device::new(backend, DType::F32, true));
+    device.ranks.collective = Some(Box::new(recorder.clone()));
+    let device = &device;
     let student = &TrainableDecoder::load(device, &stored_student.config, 32, |p| stored_student.read_parameter(p))?;
     let teacher = &Decoder::load(device, &stored_teacher.config, 32, |p| stored_teacher.read_parameter(p))?;
     let distiller = Distiller { device, student, teacher, teacher_pass_count: 1, beta: 0.3, temperature: 0.5 };
@@ -27,6 +31,7 @@ pub fn check_gradient(student: TinyModel) -> anyhow::Result<()> {
         anyhow::Ok(metrics.divergence + metrics.router_loss)
     };
     compute_loss()?;
+    recorder.assert_sums_overlap(device, &student.parameters)?;
     let gradient = device.download_floats(&student.parameters.gradient)?;
     for parameter in &student.decoder.layout.parameters {
         let tensor = student.parameters.master.slice_columns(parameter.range.clone());

@@ -3,6 +3,7 @@
 mod agreement;
 mod failures;
 mod launch;
+pub mod recorder;
 mod torchrun;
 
 use std::io::{BufRead, BufReader, Read};
