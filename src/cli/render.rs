@@ -23,6 +23,7 @@ use crate::formats::source::{CONFIG_NAME, ModelSource, RequiredFiles};
 use crate::jobs::rlcd::inputs::{Inputs, Usage};
 use crate::jobs::supervised::dataset::Dataset;
 use crate::jobs::supervised::settings::JobKind;
+use crate::model::config_file::flatten_text_config;
 
 const GREEN: &str = "\x1b[32m";
 const DIM: &str = "\x1b[2m";
@@ -190,7 +191,7 @@ impl SupervisedArguments {
         let pipeline =
             TextPipeline::open(&source, None, &sequences.template.create_settings(&sequences.model_options))?;
         let config = has_config.then(|| json::read_optional_object(&source.path().join(CONFIG_NAME)));
-        let mut config = config.transpose()?.unwrap_or_default();
+        let mut config = flatten_text_config(&config.transpose()?.unwrap_or_default());
         config.extend(sequences.model_options.collect_overrides());
         let mut writer =
             RowWriter::create(out.as_deref(), overwrite, &[&settings.data[..], &pipeline.input_paths].concat())?;

@@ -76,7 +76,13 @@ impl StoredAdapter {
             (Some(directory), _) => {
                 let config_json = json::read_object(&Path::new(directory).join(ADAPTER_CONFIG_NAME))?;
                 let path = Path::new(directory).join(ADAPTER_WEIGHTS_NAME);
-                let tensors = tensors::open_file(&path)?;
+                let mut tensors = tensors::open_file(&path)?;
+                if let Some(names) = base.network.as_ref().map(|network| network.definition.names)
+                    && let Some(other_prefix) = names.other_prefix
+                {
+                    let rename = |(name, tensor): (String, _)| (name.replacen(other_prefix, names.prefix, 1), tensor);
+                    tensors = tensors.into_iter().map(rename).collect();
+                }
                 // The tensors show which modules the config's names, patterns and exclusions have selected.
                 targets.retain(|weight| format_tensor_names(weight).iter().any(|name| tensors.contains_key(name)));
                 (config_json, Some((path, tensors)))

@@ -20,6 +20,9 @@ pub(super) const MAX_HEAD_COUNT: usize = 1024;
 pub(super) const MAX_HEAD_DIM: usize = 1024;
 pub(super) const MAX_EXPERT_COUNT: usize = 1024;
 
+/// The part of a multimodal config that describes the language model.
+const TEXT_CONFIG_KEY: &str = "text_config";
+
 /// The keys that a config may lack and that still have an effect, for detecting a misspelled override.
 const OPTIONAL_KEYS: [&str; 25] = [
     "attention_bias",
@@ -114,11 +117,19 @@ impl<'a> Fields<'a> {
     }
 }
 
+/// Returns the keys of the language model. In a multimodal config, those of `text_config` replace the outer ones, except
+/// `tie_word_embeddings`, which transformers reads outside.
+pub fn flatten_text_config(config: &JsonObject) -> JsonObject {
+    let inner = config.get(TEXT_CONFIG_KEY).and_then(Value::as_object).into_iter().flatten();
+    let replacements = inner.chain(config.get_key_value("tie_word_embeddings")).filter(|(_, value)| !value.is_null());
+    config.iter().chain(replacements).map(|(key, value)| (key.clone(), value.clone())).collect()
+}
+
 /// Applies `--set` overrides, also to the other spelling of a key. Returns a notice for each key without an effect.
 pub fn apply_overrides(config: &mut JsonObject, overrides: &JsonObject) -> Vec<String> {
     let definition = Definition::find(config);
     if definition.is_some()
-        && let Some(Value::Object(text_config)) = config.get_mut(zoo::TEXT_CONFIG_KEY)
+        && let Some(Value::Object(text_config)) = config.get_mut(TEXT_CONFIG_KEY)
     {
         let notices = apply_own_overrides(text_config, overrides, definition);
         config.iter_mut().for_each(|(key, value)| overrides.get(key).into_iter().for_each(|new| value.clone_from(new)));
@@ -166,8 +177,7 @@ fn apply_own_overrides(
 /// Rejects dropout, which training does not implement.
 pub fn check_no_dropout(config: &JsonObject) -> Result<()> {
     let key = if matches!(Family::parse(config), Ok(Family::MiniMind)) { "dropout" } else { "attention_dropout" };
-    let fields = Fields(config).get_object(zoo::TEXT_CONFIG_KEY)?.unwrap_or(Fields(config));
-    let probability = fields.get_number(key, Some(0.0), 0.0..=1.0)?;
+    let probability = Fields(&flatten_text_config(config)).get_number(key, Some(0.0), 0.0..=1.0)?;
     ensure!(
         probability == 0.0,
         "{key} is {probability}, but training with dropout is not supported; pass --set {key}=0"

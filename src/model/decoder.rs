@@ -39,6 +39,8 @@ pub struct Decoder {
 pub struct PrefillSink<'a> {
     /// The queries, keys and values of an attention layer, after RoPE.
     pub store_qkv: &'a dyn Fn(usize, &Tensor) -> Result<()>,
+    /// A float32 row with room for the largest recurrent state of every sequence.
+    pub state_buffer: &'a Tensor,
     /// A recurrent state: a float32 row for each sequence.
     pub store_state: &'a dyn Fn(usize, &Tensor) -> Result<()>,
 }

@@ -26,6 +26,8 @@ const QUEUED_CHUNK_COUNT: usize = 2;
 const MAX_FUSED_HEAD_DIM: usize = 128;
 /// Bounds the activations of prefill; a longer prompt is a group of its own.
 const PREFILL_TOKEN_COUNT: usize = 16384;
+/// Bounds the recurrent states of a prefill group, whose size does not shrink with its prompts.
+const PREFILL_STATE_COUNT: usize = 64;
 
 #[derive(Clone, Copy, Debug)]
 pub struct RolloutSettings {
@@ -212,12 +214,14 @@ impl<'a> Rollout<'a> {
         let max_context_length = (self.settings.max_prompt_length - 1).max(1);
         let max_token_count = (PREFILL_TOKEN_COUNT / max_context_length).max(1) * max_context_length;
         let (mut token_ids, mut lengths, mut spans) = (Vec::new(), Vec::new(), Vec::<PromptSpan>::new());
+        let state_size = self.decoder.config.get_scans().iter().map(|scan| scan.get_state_size()).max().unwrap_or(0);
+        let max_sequence_count = if state_size > 0 { PREFILL_STATE_COUNT.min(requests.len()) } else { usize::MAX };
         let mut sequence_indices = Vec::new();
         for (index, request) in requests.iter().enumerate() {
             let context = &request.prompt[..request.prompt.len() - 1];
             if index > 0 && request.prompt == requests[index - 1].prompt {
                 spans.push(spans[index - 1]);
-            } else if token_ids.len() + context.len() > max_token_count {
+            } else if token_ids.len() + context.len() > max_token_count || lengths.len() == max_sequence_count {
                 break;
             } else {
                 spans.push(PromptSpan { first_row: token_ids.len() as u32, length: context.len() as u32 });
@@ -240,8 +244,9 @@ impl<'a> Rollout<'a> {
             let output = &wave.states[index].slice_rows(first_row..first_row + spans.len());
             device.gather_rows(&GatherRows { output, input, indices: &device.upload_rows(&sequence_indices)? })
         };
+        let state_buffer = &device.allocate_scratch(F32, 1, max_sequence_count * state_size)?;
         let batch = PackedBatch::upload(device, token_ids, lengths)?;
-        self.decoder.prefill(device, &batch, PrefillSink { store_qkv, store_state })?;
+        self.decoder.prefill(device, &batch, PrefillSink { store_qkv, state_buffer, store_state })?;
         Ok(spans.len())
     }
 
@@ -284,19 +289,25 @@ mod tests {
 
     #[test]
     fn shorter_prompts_need_no_more_scratch_than_the_plan() -> Result<()> {
-        let device = &Device::new(std::rc::Rc::new(CpuBackend::new()), F32, false).create_planner(None);
-        let config = parse_config(&serde_json::from_value(serde_json::json!({
-            "model_type": "llama", "vocab_size": 8, "hidden_size": 64, "num_hidden_layers": 1,
-            "intermediate_size": 96, "num_attention_heads": 2,
-        }))?)?;
-        let decoder = Decoder::load(device, &config, 9001, |_| unreachable!("a planning device reads no parameter"))?;
-        let sampling = Sampling { temperature: 1.0, top_k: 0, top_p: 1.0 };
-        let settings = RolloutSettings { sampling, max_prompt_length: 9000, max_completion_length: 1 };
-        let rollout = Rollout::new(device, &decoder, settings, |_| true, &[])?;
-        let prompts = [vec![0; 8000], vec![1; 8000]];
-        let requests = prompts.each_ref().map(|prompt| Request { prompt, key: RandomKey::default(), max_length: None });
-        let byte_count = device.measure_scratch(|| rollout.start_wave(&requests).map(drop))?;
-        assert!(byte_count <= rollout.plan_waves(2)?.1);
+        for (model_type, max_prompt_length, prompt_length, request_count) in
+            [("llama", 9000, 8000, 2), ("mamba2", 200, 16, 1024)]
+        {
+            let device = &Device::new(std::rc::Rc::new(CpuBackend::new()), F32, false).create_planner(None);
+            let config = parse_config(&serde_json::from_value(serde_json::json!({
+                "model_type": model_type, "vocab_size": 8, "hidden_size": 64, "num_hidden_layers": 1,
+                "intermediate_size": 96, "num_attention_heads": 2, "n_groups": 1,
+            }))?)?;
+            let decoder =
+                Decoder::load(device, &config, 9001, |_| unreachable!("a planning device reads no parameter"))?;
+            let sampling = Sampling { temperature: 1.0, top_k: 0, top_p: 1.0 };
+            let settings = RolloutSettings { sampling, max_prompt_length, max_completion_length: 1 };
+            let rollout = Rollout::new(device, &decoder, settings, |_| true, &[])?;
+            let prompts = [0, 1].map(|id| vec![id; prompt_length]);
+            let requests = prompts.iter().map(|prompt| Request { prompt, key: RandomKey::default(), max_length: None });
+            let requests = Vec::from_iter(requests.cycle().take(request_count));
+            let byte_count = device.measure_scratch(|| rollout.start_wave(&requests).map(drop))?;
+            assert!(byte_count <= rollout.plan_waves(request_count)?.1, "{model_type}");
+        }
         Ok(())
     }
 }

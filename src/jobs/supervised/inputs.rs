@@ -9,6 +9,7 @@ use crate::backend::Device;
 use crate::console::{print_line, print_notice};
 use crate::data::pipeline::TextPipeline;
 use crate::formats::source::{ModelSource, RequiredFiles, list_auxiliary_files};
+use crate::model::config_file::flatten_text_config;
 use crate::model::initialization::create_config;
 use crate::model::stored::StoredModel;
 use crate::train::{Cache, CacheLocations, InputFile, RunRecord};
@@ -55,7 +56,7 @@ impl Inputs {
         }
         model.notices.iter().chain(&pipeline.notices).for_each(print_notice);
         // Both models must have an embedding for each id.
-        let mut config = model.config_json.clone();
+        let mut config = flatten_text_config(&model.config_json);
         let vocab_size =
             teacher.iter().fold(model.config.vocab_size, |size, teacher| size.min(teacher.config.vocab_size));
         config.insert("vocab_size".to_owned(), vocab_size.into());

@@ -8,13 +8,8 @@ use super::builder::Builder;
 use crate::formats::json::JsonObject;
 use crate::formats::tensors::TensorMap;
 use crate::model::config::DecoderConfig;
-use crate::model::config_file::Fields;
+use crate::model::config_file::flatten_text_config;
 use crate::model::layout::{HEAD_NAME, ParameterLayout};
-
-/// The part of a multimodal config that describes the language model.
-pub const TEXT_CONFIG_KEY: &str = "text_config";
-
-const TIE_KEY: &str = "tie_word_embeddings";
 
 /// The optional keys of every type that transformers does not define.
 const SHARED_DEFAULTS: &str = r#"{
@@ -110,10 +105,8 @@ impl Definition {
     }
 
     pub fn parse_config(&'static self, config: &JsonObject) -> Result<DecoderConfig> {
-        let own_keys = Fields(config).get_object(TEXT_CONFIG_KEY)?.map_or(config, |fields| fields.0);
-        let own_keys = own_keys.iter().chain(config.get_key_value(TIE_KEY)).filter(|(_, value)| !value.is_null());
         let mut keys = self.parse_defaults();
-        keys.extend(own_keys.map(|(key, value)| (key.clone(), value.clone())));
+        keys.extend(flatten_text_config(config).into_iter().filter(|(_, value)| !value.is_null()));
         Builder::build(self, &keys).with_context(|| format!("model_type {}", self.model_type))
     }
 

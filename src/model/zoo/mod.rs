@@ -8,6 +8,6 @@ mod network;
 mod pass;
 
 pub use self::architectures::{Architecture, explain_rejection};
-pub use self::definition::{Definition, TEXT_CONFIG_KEY};
+pub use self::definition::Definition;
 pub use self::network::{Network, NetworkActivations};
 pub use self::pass::Mode;

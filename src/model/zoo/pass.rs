@@ -2,7 +2,6 @@
 
 use anyhow::Result;
 
-use crate::backend::DType::F32;
 use crate::backend::decode::{LayerCache, Linear};
 use crate::backend::operations::{
     Dropout, FillZero, MapElements, Pointwise, PointwiseGradient, PointwiseInputs, PointwiseKind, ScanSizes, Sequences,
@@ -198,7 +197,8 @@ impl Pass<'_> {
             Mode::Decode { states, .. } => operation(Some(&states[id.0])),
             Mode::Prefill(sink) => {
                 let size = self.get_scan_sizes(id).get_state_size();
-                let state = &self.device.allocate_scratch(F32, self.get_sequences().sequence_count(), size)?;
+                let count = self.get_sequences().sequence_count();
+                let state = &sink.state_buffer.slice_columns(0..count * size).reshape(count, size);
                 self.device.fill_zero(&FillZero { output: state })?;
                 operation(Some(state))?;
                 (sink.store_state)(id.0, state)

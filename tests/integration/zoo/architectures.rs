@@ -5,7 +5,9 @@ use std::rc::Rc;
 use anyhow::Result;
 use retort::backend::cpu::CpuBackend;
 use retort::backend::{DType, Device};
-use retort::model::decoder::Decoder;
+use retort::model::batch::PackedBatch;
+use retort::model::config_file::parse_config;
+use retort::model::decoder::{Decoder, TrainableDecoder};
 use retort::random::RandomKey;
 use retort::rollout::{Request, Rollout, RolloutSettings, Sampling};
 
@@ -61,8 +63,12 @@ fn check_inference(workspace: &Workspace) -> Result<()> {
 fn check_training(workspace: &Workspace, name: &str) {
     assert_resume_is_exact(workspace, SFT, "--max-steps 3 --batch-size 2 --accumulation-steps 1");
     let flags = format!("{PLAIN_SGD} --max-steps 1 --lr 0.1");
-    train(workspace, DPO, "dpo", &flags);
-    assert_close(&read_metric(workspace, "dpo", "loss"), &[2f64.ln()], 0.5);
+    let whole_batch = "--batch-size 10 --accumulation-steps 1 --epochs 2 --max-steps 2";
+    let no_router_loss = "--set router_aux_loss_coef=0 --set router_z_loss_coef=0";
+    train(workspace, DPO, "dpo", &format!("{PLAIN_SGD} --lr 1e-3 {whole_batch} {no_router_loss}"));
+    let losses = read_metric(workspace, "dpo", "loss");
+    assert_close(&losses[..1], &[2f64.ln()], 1e-5);
+    assert!(losses[1] < losses[0] - 1e-4, "{losses:?}");
 
     train(workspace, PRETRAIN, "stored", &format!("{flags} --algorithm mixup"));
     train(
@@ -116,7 +122,7 @@ fn check_on_emulator(name: &str) {
     let workspace = &create_pair(name);
     let flags = "--dtype float32 --num-generations 2 --max-steps 1";
     expect_success(&mut create_command(workspace, &format!("{OPD} {flags} --device cpu --out cpu")));
-    collect_report(workspace, 75, &format!("{OPD} {flags} --teacher-offload --checked --out gpu"));
+    collect_report(workspace, 75, &format!("{OPD} {flags} --teacher-offload on --checked --out gpu"));
     assert_metrics_agree(&workspace.join("gpu"), &workspace.join("cpu"), 1e-4);
 
     let flags = "--dtype bfloat16 --max-steps 1 --batch-size 2 --accumulation-steps 1";
@@ -144,6 +150,35 @@ macro_rules! define_tests {
 }
 
 define_tests!(llama transformer layer_norm hyper moe deepmoe conv mixer mamba hybrid mamba2 retnet gla deltanet gru lstm xlstm rwkv qwen3_5_text);
+
+#[test]
+fn without_attention_training_memory_is_linear_and_decoding_memory_constant() -> Result<()> {
+    let device = &Device::new(Rc::new(CpuBackend::new()), DType::F32, false).create_planner(None);
+    for name in ["conv", "mixer", "mamba", "mamba2", "retnet", "gla", "deltanet", "gru", "lstm", "xlstm", "rwkv"] {
+        let model =
+            TrainableDecoder::load(device, &parse_config(&create_model(name).config)?, 1 << 15, |_| unreachable!())?;
+        let measure_training = |length: usize| {
+            device.measure_scratch(|| {
+                let (batch, loss) = (
+                    PackedBatch::upload(device, vec![0; length], [length])?,
+                    device.allocate_scratch(DType::F32, 1, 1)?,
+                );
+                let (hidden, activations) = model.forward(device, &batch, &loss, 1.0)?;
+                model.backward(device, &batch, activations, hidden)
+            })
+        };
+        let ratio = measure_training(1 << 14)? as f64 / measure_training(1 << 11)? as f64;
+        assert!((7.0..8.2).contains(&ratio), "{name}: 8 times the length takes {ratio} times the memory");
+        let measure_decoding = |max_completion_length| {
+            let sampling = Sampling { temperature: 1.0, top_k: 0, top_p: 1.0 };
+            let settings = RolloutSettings { sampling, max_prompt_length: 2, max_completion_length };
+            anyhow::Ok(Rollout::new(device, &model.decoder, settings, |_| true, &[])?.plan_waves(1)?.1)
+        };
+        // Only the sampled ids grow.
+        assert_eq!(measure_decoding(2048)? - measure_decoding(1024)?, 4 * 1024, "{name}");
+    }
+    Ok(())
+}
 
 #[test]
 fn a_decoder_with_wide_heads_decodes_stepwise_on_the_emulator() {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::json;
 
-use super::{compute_difference, create_model};
+use super::{compute_difference, create_model, make_multimodal};
 use crate::fixtures::*;
 use crate::interoperability::{compute_logits, run_python};
 use crate::supervised::{PLAIN_SGD, PRETRAIN, SFT, create_workspace, read_metric, render, train};
@@ -53,6 +53,7 @@ fn qwen3_5_has_the_gradient_of_transformers() {
 #[ignore = "needs peft"]
 fn a_qwen3_5_adapter_has_the_same_loss_in_peft() {
     let workspace = &create_workspace(create_model("qwen3_5_text"));
+    make_multimodal(workspace);
     train(
         workspace,
         SFT,

@@ -7,7 +7,8 @@ mod stored;
 
 use serde_json::{Value, json};
 
-use crate::fixtures::TinyModel;
+use crate::fixtures::{TinyModel, edit_json};
+use crate::workspace::Workspace;
 
 /// Returns a tiny model with the options of its type turned on. `name` is a value of `--arch`, a variant or a Qwen3.5 type.
 fn create_model(name: &str) -> TinyModel {
@@ -32,7 +33,8 @@ fn create_model(name: &str) -> TinyModel {
         "mamba2" => ("mamba2", json!({"num_heads": 4, "n_groups": 2, "state_size": 16, "use_bias": true})),
         "retnet" => ("zoo_retnet", json!({})),
         "gla" => ("zoo_gla", json!({})),
-        "deltanet" => ("zoo_deltanet", json!({})),
+        // With a tiny epsilon, the norm of a head's first output is nearly a step, too steep for finite differences.
+        "deltanet" => ("zoo_deltanet", json!({"rms_norm_eps": 1e-3})),
         "gru" => ("agron_gru", json!({"rnn_dropout": 0.1})),
         "lstm" => ("agron_lstm", json!({})),
         "xlstm" => ("zoo_xlstm", json!({})),
@@ -47,6 +49,16 @@ fn create_model(name: &str) -> TinyModel {
     };
     let Value::Object(keys) = keys else { unreachable!("each literal is an object") };
     keys.into_iter().fold(TinyModel::new(model_type), |model, (key, value)| model.set(&key, value))
+}
+
+/// Turns the `qwen3_5_text` model in `model` into the language model of a multimodal one.
+fn make_multimodal(workspace: &Workspace) {
+    edit_json(&workspace.join("model/config.json"), |config| {
+        *config = json!({"model_type": "qwen3_5", "text_config": config.take(), "vision_config": {"depth": 1}});
+    });
+    workspace.edit_weights("model", |tensors| {
+        tensors.iter_mut().for_each(|tensor| tensor.name = tensor.name.replace("model.", "model.language_model."));
+    });
 }
 
 /// Returns the greatest difference between two lists of logits, or NaN.

@@ -3,9 +3,9 @@
 use retort::model::config_file::parse_config;
 use serde_json::{Value, json};
 
-use super::create_model;
+use super::{create_model, make_multimodal};
 use crate::fixtures::*;
-use crate::supervised::{PRETRAIN, SFT, create_workspace, train};
+use crate::supervised::{PRETRAIN, SFT, create_workspace, read_metric, train};
 
 #[test]
 fn encoder_decoders_and_faulty_types_are_rejected_with_the_reason() {
@@ -86,11 +86,8 @@ fn a_bare_infinity_in_a_config_is_read() {
 
 #[test]
 fn a_multimodal_model_keeps_its_unused_tensors() {
-    let workspace = &create_workspace(create_model("qwen3_5"));
-    edit_json(&workspace.join("model/config.json"), |config| {
-        config["model_type"] = "qwen3_5_text".into();
-        *config = json!({"model_type": "qwen3_5", "text_config": config.take(), "vision_config": {"depth": 1}});
-    });
+    let workspace = &create_workspace(create_model("qwen3_5_text"));
+    make_multimodal(workspace);
     let unused = [("model.visual.patch_embed.proj.weight", vec![2, 3, 1, 2, 2]), ("mtp.fc.weight", vec![4, 6])].map(
         |(name, shape)| NamedTensor {
             name: name.to_owned(),
@@ -107,4 +104,34 @@ fn a_multimodal_model_keeps_its_unused_tensors() {
     }
     let config: Value = read_json(&workspace.join("run/final/config.json"));
     assert_eq!([&config["text_config"]["rms_norm_eps"], &config["vision_config"]["depth"]], [&json!(1e-4), &json!(1)]);
+}
+
+#[test]
+fn pretraining_reads_the_eos_id_of_the_text_config() {
+    let workspace = &create_workspace(create_model("qwen3_5_text").set("eos_token_id", 7));
+    let compute_loss = |flags: &str| {
+        train(workspace, PRETRAIN, "run", &format!("--max-steps 1 --overwrite {flags}"));
+        read_metric(workspace, "run", "loss")
+    };
+    let expected = ["", "--set eos_token_id=9"].map(compute_loss);
+    make_multimodal(workspace);
+    assert!(expected[0] != expected[1] && ["", "--set eos_token_id=9"].map(compute_loss) == expected);
+}
+
+#[test]
+fn a_multimodal_model_reads_adapters_with_either_prefix() {
+    let workspace = &create_workspace(create_model("qwen3_5_text"));
+    make_multimodal(workspace);
+    train(workspace, SFT, "run", "--lora-rank 2 --max-steps 1 --lr 1e-2");
+    let merge = || {
+        let arguments = "export --model model --adapter run/final --format merged --out merged --overwrite";
+        expect_success(&mut create_command(workspace, arguments));
+        workspace.read_weights("merged")
+    };
+    let (expected, path) = (merge(), workspace.join("run/final/adapter_model.safetensors"));
+    let mut tensors = read_tensors(&path);
+    assert!(tensors.iter().all(|tensor| tensor.name.starts_with("base_model.model.model.layers.")));
+    tensors.iter_mut().for_each(|tensor| tensor.name = tensor.name.replace(".layers.", ".language_model.layers."));
+    write_safetensors(&path, &tensors);
+    assert!(merge() == expected && expected != workspace.read_weights("model"));
 }

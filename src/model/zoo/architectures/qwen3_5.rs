@@ -15,18 +15,24 @@ const DEFAULTS: &str = r#"{
     "full_attention_interval": 4, "linear_conv_kernel_dim": 4, "linear_key_head_dim": 128,
     "linear_value_head_dim": 128, "linear_num_key_heads": 16, "linear_num_value_heads": 32
 }"#;
-const PREFIXES: [&str; 2] = ["model.", "model.language_model."];
-
-pub static TEXT: Definition = define_type("qwen3_5_text", "Qwen3_5ForCausalLM", PREFIXES);
-pub static MULTIMODAL: Definition =
-    define_type("qwen3_5", "Qwen3_5ForConditionalGeneration", [PREFIXES[1], PREFIXES[0]]);
-
-const fn define_type(model_type: &'static str, class_name: &'static str, prefixes: [&'static str; 2]) -> Definition {
+const NAMES: TensorNames = TensorNames {
+    prefix: "model.",
+    other_prefix: Some("model.language_model."),
     // The vision encoder, and the layers of multi-token prediction.
-    let unused_prefixes = &["model.visual.", "mtp."];
-    let names =
-        TensorNames { prefix: prefixes[0], other_prefix: Some(prefixes[1]), unused_prefixes, ..TensorNames::SHARED };
-    Definition { class_name: Some(class_name), names, configure, ..Definition::new(model_type, DEFAULTS, add_layer) }
+    unused_prefixes: &["model.visual.", "mtp."],
+    ..TensorNames::SHARED
+};
+
+pub static TEXT: Definition = define_type("qwen3_5_text", "Qwen3_5ForCausalLM");
+pub static MULTIMODAL: Definition = define_type("qwen3_5", "Qwen3_5ForConditionalGeneration");
+
+const fn define_type(model_type: &'static str, class_name: &'static str) -> Definition {
+    Definition {
+        class_name: Some(class_name),
+        names: NAMES,
+        configure,
+        ..Definition::new(model_type, DEFAULTS, add_layer)
+    }
 }
 
 fn configure(builder: &mut Builder) -> Result<()> {
