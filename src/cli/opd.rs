@@ -103,7 +103,7 @@ impl OpdArguments {
             pth_copy,
         };
         let train = |device: &_| run_distillation(device, &settings, &run_path, mode);
-        if run_job(&self.training, &self.compute, &run_path, train)?.is_some() {
+        if run_job(&self.training, &self.compute, (&settings.sampling.data, &run_path), train)?.is_some() {
             publish_run(&settings.training, &run_path);
         }
         Ok(())

@@ -1,6 +1,6 @@
 //! The flags that spread a training job over several GPUs.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
@@ -40,7 +40,7 @@ pub fn find_launched_rank(gpus: Option<usize>) -> Result<Option<Rank>> {
 pub fn run_job<T>(
     training: &TrainingArguments,
     compute: &ComputeArguments,
-    run_path: &Path,
+    (data_paths, run_path): (&[PathBuf], &Path),
     job: impl FnOnce(&Device) -> Result<T>,
 ) -> Result<Option<T>> {
     let RankArguments { gpus, rank_timeout } = training.ranks;
@@ -56,6 +56,10 @@ pub fn run_job<T>(
     };
     if launched_rank.is_some() && training.out.is_none() {
         bail!(UsageError("under torchrun or srun, pass --out: the ranks meet in that directory".to_owned()));
+    }
+    let is_pipe = |path: &&PathBuf| path.metadata().is_ok_and(|metadata| !metadata.is_file() && !metadata.is_dir());
+    if let Some(path) = data_paths.iter().chain(&training.eval_data).find(is_pipe) {
+        bail!(UsageError(format!("{} is a pipe, but each rank reads all data: save it to a file", path.display())));
     }
     let (_, gpu_count) = initialize_driver().context("several ranks need GPUs")?;
     let mut command = None;

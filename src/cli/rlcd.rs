@@ -159,7 +159,8 @@ impl RlcdArguments {
         };
         if !settings.eval_only {
             let train = |device: &_| run_training(device, &settings, &run_path, mode);
-            if run_job(&self.training, &self.compute, &run_path, train)?.is_some() {
+            let data_paths = [&settings.input.data[..], &settings.calibration_data].concat();
+            if run_job(&self.training, &self.compute, (&data_paths, &run_path), train)?.is_some() {
                 publish_run(&settings.training, &run_path);
             }
             return Ok(());

@@ -128,7 +128,9 @@ impl SharedArguments {
         settings.data.is_shortest_first = find_algorithm!(algorithms, DifficultyCurriculum { easy_first });
         adjust(&mut settings)?;
         let train = |device: &_| run_training(device, &settings, &run_path, mode);
-        let Some(report) = run_job(&training, &compute, &run_path, train)?.flatten() else { return Ok(()) };
+        let Some(report) = run_job(&training, &compute, (&settings.data.data, &run_path), train)?.flatten() else {
+            return Ok(());
+        };
         if job == JobKind::Pretrain {
             println!("{}", serde_json::Value::from(report));
         }

@@ -7,7 +7,8 @@ use std::ops::Deref;
 use anyhow::{Context, Result};
 use memmap2::Mmap;
 
-const REMEDY: &str = "cannot write the temporary file of tokens; set TMPDIR to a directory with 4 free bytes a token";
+const REMEDY: &str =
+    "cannot write the temporary file of tokens; set TMPDIR to a directory with 4 free bytes a token and GPU";
 
 /// A token id, and whether the loss covers its prediction.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, bytemuck::Pod, bytemuck::Zeroable)]

@@ -1,5 +1,6 @@
 //! Downloads models into the standard Hugging Face cache, and uploads them.
 
+use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -18,12 +19,22 @@ impl HubName<'_> {
     /// Returns the snapshot directory, after downloading the required files that it lacks.
     pub(super) fn download(&self, required_files: RequiredFiles) -> Result<PathBuf> {
         let Self { owner, name, revision } = *self;
+        let _lock = self.lock_repository();
         let download = || {
             let repository = HFClientSync::new()?.model(owner, name);
             Snapshot { repository, revision: revision.to_owned(), is_offline: is_offline() }
                 .download_files(required_files)
         };
         download().with_context(|| format!("{owner}/{name} is not a local path, and cannot be fetched from the hub"))
+    }
+
+    /// Makes processes download one after another, so that all but the first find the files cached. The client's own
+    /// lock fails after ten seconds. A cache that cannot be locked is still usable.
+    fn lock_repository(&self) -> std::io::Result<File> {
+        let directory = hf_hub::resolve_cache_dir().join(format!(".locks/models--{}--{}", self.owner, self.name));
+        std::fs::create_dir_all(&directory)?;
+        let file = File::create(directory.join("retort.lock"))?;
+        file.lock().map(|()| file)
     }
 
     /// Creates the repository as a private one unless it exists, and returns whether it is private.

@@ -7,8 +7,8 @@ use std::io::{Read, Write};
 use std::iter::once;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
+use std::sync::RwLock;
 use std::sync::mpsc::{Receiver, SendError, SyncSender, sync_channel};
-use std::sync::{RwLock, RwLockWriteGuard};
 use std::thread::JoinHandle;
 
 use anyhow::{Context, Result, ensure};
@@ -27,13 +27,9 @@ const CHUNK_ELEMENT_COUNT: usize = 1 << 21;
 /// The loop waits for the writer only when it is this many chunks (128 MiB) ahead.
 const QUEUED_CHUNK_COUNT: usize = 16;
 
-/// Each writer thread holds a read lock.
-static WRITERS: RwLock<()> = RwLock::new(());
-
-/// Waits for the checkpoint that is being written, if any. No other is started while the result lives.
-pub fn wait_for_writer() -> Option<RwLockWriteGuard<'static, ()>> {
-    WRITERS.write().ok()
-}
+/// Whoever writes a checkpoint or a model holds a read lock, so that the watchdog does not end the process meanwhile.
+/// The device must be idle by then: a collective that is still queued never ends if another rank has failed.
+pub(super) static WRITERS: RwLock<()> = RwLock::new(());
 
 pub fn format_checkpoint_name(step: usize) -> String {
     format!("step-{step}")
@@ -157,6 +153,7 @@ impl<'a> CheckpointWriter<'a> {
             return Ok(());
         }
         self.wait()?;
+        optimizer.device.backend().synchronize()?;
         let (sender, receiver) = sync_channel(QUEUED_CHUNK_COUNT);
         let manifest = Manifest { run: Some(self.run.clone()), ..Manifest::new(step) };
         let (run_path, max_count) = (self.run_path.to_owned(), self.max_checkpoint_count);

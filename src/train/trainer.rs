@@ -9,7 +9,7 @@ use super::algorithm::find_algorithm;
 use super::artifact::{Manifest, StagingDirectory};
 use super::batches::BatchPlan;
 use super::card::write_model_card;
-use super::checkpoint::{CheckpointWriter, format_checkpoint_name};
+use super::checkpoint::{CheckpointWriter, WRITERS, format_checkpoint_name};
 use super::logs::{LOG_NAMES, Logs, read_rows};
 use super::optimizer::{Optimizer, WeightSelection};
 use super::page::write_page;
@@ -290,6 +290,8 @@ impl Trainer<'_> {
             if !self.ranks.is_primary() {
                 return Ok(());
             }
+            self.optimizer.device.backend().synchronize()?;
+            let _lock = WRITERS.read();
             let staging = StagingDirectory::create(&target)?;
             self.job.save_model(staging.path(), name)?;
             write_model_card(self.run_path, self.record, self.step, name, staging.path())?;

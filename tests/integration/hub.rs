@@ -131,6 +131,16 @@ fn only_the_required_files_are_downloaded_and_only_once() {
 }
 
 #[test]
+fn concurrent_processes_download_each_file_once() {
+    let hub = MockHub::start();
+    let mut commands = ["a", "b", "c"]
+        .map(|name| hub.create_command(&format!("export --model owner/public@v1 --format qwen3 --out {name}")));
+    std::thread::scope(|scope| commands.iter_mut().for_each(|command| drop(scope.spawn(|| expect_success(command)))));
+    let downloads = hub.take_downloads();
+    assert_eq!(downloads.len(), std::collections::BTreeSet::from_iter(&downloads).len(), "{downloads:?}");
+}
+
+#[test]
 fn render_pretrain_downloads_the_config_for_its_eos() {
     let hub = MockHub::start();
     edit_json(&hub.root.path().join("served/config.json"), |config| config["eos_token_id"] = 7.into());

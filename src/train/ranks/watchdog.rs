@@ -5,7 +5,7 @@
 
 use std::fs::{File, TryLockError};
 use std::io::{Seek, Write};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{self, Arc, Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -16,7 +16,7 @@ use super::rendezvous::Meeting;
 use super::{Children, Rank};
 use crate::backend::ErrorProbe;
 use crate::console::print_error;
-use crate::train::checkpoint::wait_for_writer;
+use crate::train::checkpoint::WRITERS;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
 /// How long rank 0 waits for the others to read its last status, before it deletes the files.
@@ -36,7 +36,8 @@ enum Status {
 struct Peer {
     index: usize,
     status: Status,
-    last_change: Instant,
+    /// Since its status last changed.
+    unchanged_duration: Duration,
     /// A lock that was never seen may be one that this machine cannot see.
     was_locked: bool,
     has_exited: bool,
@@ -48,6 +49,7 @@ struct State {
     timeout: Duration,
     status: Status,
     peers: Vec<Peer>,
+    last_read: Instant,
     error_probe: Option<ErrorProbe>,
     children: Children,
 }
@@ -57,11 +59,17 @@ pub struct Watchdog(Arc<Mutex<State>>);
 
 impl Watchdog {
     pub fn start(meeting: Meeting, rank: Rank, timeout: Duration, children: Children) -> Result<Self> {
-        let (status, last_change) = (Status::Running(0), Instant::now());
+        let (status, unchanged_duration, last_read) = (Status::Running(0), Duration::ZERO, Instant::now());
         let peers = (if rank.index == 0 { 1..rank.count } else { 0..1 })
-            .map(|index| Peer { index, status: status.clone(), last_change, was_locked: false, has_exited: false })
+            .map(|index| Peer {
+                index,
+                status: status.clone(),
+                unchanged_duration,
+                was_locked: false,
+                has_exited: false,
+            })
             .collect();
-        let state = State { meeting, rank, timeout, status, peers, error_probe: None, children };
+        let state = State { meeting, rank, timeout, status, peers, last_read, error_probe: None, children };
         let watchdog = Self(Arc::new(Mutex::new(state)));
         let shared = watchdog.clone();
         thread::Builder::new().spawn(move || {
@@ -106,7 +114,10 @@ impl State {
     }
 
     fn read_peers(&mut self) {
+        // The time in which this process was suspended does not count, since the others probably were too.
+        let interval = std::mem::replace(&mut self.last_read, Instant::now()).elapsed().min(2 * POLL_INTERVAL);
         for peer in &mut self.peers {
+            peer.unchanged_duration += interval;
             let Ok(file) = File::open(self.meeting.directory.get_status_path(peer.index)) else { continue };
             // In this order, a peer's last status is read before its exit counts.
             match file.try_lock_shared() {
@@ -116,15 +127,23 @@ impl State {
             }
             let status = Status::deserialize(&mut serde_json::Deserializer::from_reader(std::io::BufReader::new(file)));
             if let Some(status) = status.ok().filter(|status| *status != peer.status) {
-                (peer.status, peer.last_change) = (status, Instant::now());
+                (peer.status, peer.unchanged_duration) = (status, Duration::ZERO);
             }
         }
     }
 
-    /// Returns whether this rank is still running. Does not return if any rank has failed.
-    fn check_ranks(&mut self) -> bool {
+    /// Returns whether this rank is still running.
+    fn write_heartbeat(&mut self) -> bool {
         let Status::Running(count) = self.status else { return false };
         self.write_status(Status::Running(count + 1));
+        true
+    }
+
+    /// As `write_heartbeat`, but does not return if any rank has failed.
+    fn check_ranks(&mut self) -> bool {
+        if !self.write_heartbeat() {
+            return false;
+        }
         self.check_peers();
         match self.error_probe.as_ref().map(|probe| probe()) {
             Some(Err(error)) => self.report_failure(format!("{error:#}")),
@@ -140,7 +159,7 @@ impl State {
                 Status::Failed(message) => return Some(Status::Failed(format!("rank {}: {message}", peer.index))),
                 Status::Aborted(_) => return Some(peer.status.clone()),
                 Status::Running(_) if peer.has_exited => "was killed or has crashed".to_owned(),
-                Status::Running(_) if peer.last_change.elapsed() <= self.timeout => return None,
+                Status::Running(_) if peer.unchanged_duration <= self.timeout => return None,
                 Status::Running(_) => {
                     format!("has not responded for --rank-timeout {} seconds", self.timeout.as_secs())
                 }
@@ -185,7 +204,13 @@ impl State {
             _ => {}
         }
         // It precedes the status, whose readers exit, at which a launcher ends this process.
-        let _writer = wait_for_writer();
+        let _writers = loop {
+            match WRITERS.try_write() {
+                Err(sync::TryLockError::WouldBlock) => _ = self.write_heartbeat(),
+                lock => break lock,
+            }
+            thread::sleep(POLL_INTERVAL / 10);
+        };
         self.write_status(status);
         self.wait_for_peers();
         drop(std::mem::take(&mut self.children));

@@ -56,6 +56,22 @@ fn dpo_with_lora_agrees_when_the_pairs_change_ranks_between_epochs() {
 }
 
 #[test]
+fn ranks_that_accumulate_agree_in_every_stepper() {
+    let workspace = create_workspace();
+    let zoo = "pretrain --arch hybrid --tokenizer model --data stream --block-size 2 --set hidden_size=64 \
+        --set num_attention_heads=2 --set intermediate_size=64 --set num_hidden_layers=2";
+    for job in [OPD, RLCD, &format!("{SFT} --lora-rank 8 --lora-dropout 0.2"), zoo] {
+        train_reference(&workspace, job, "", 4);
+        expect_success(&mut create_gpu_command(
+            &workspace,
+            job,
+            "--gpus 2 --accumulation-steps 2 --out run --overwrite",
+        ));
+        assert_runs_agree(&workspace, "run");
+    }
+}
+
+#[test]
 fn checkpoints_resume_on_another_number_of_ranks() {
     let workspace = create_workspace();
     train_reference(&workspace, SFT, "", 2);

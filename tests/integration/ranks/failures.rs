@@ -62,6 +62,22 @@ fn a_frozen_rank_ends_the_other_after_the_timeout() {
 }
 
 #[test]
+fn a_suspension_of_all_ranks_does_not_count_as_a_timeout() {
+    let workspace = create_workspace();
+    let mut ranks: [_; 2] = spawn_ranks(&workspace, JOB, &format!("{ENDLESS_FLAGS} --rank-timeout 4"));
+    ranks[0].wait_for_line("step 1/");
+    // Rank 0 reads the last status of rank 1 before it stops, and reads it again before rank 1 continues.
+    for (index, signal, seconds) in
+        [(1, "STOP", 0.6), (0, "STOP", 4.0), (0, "CONT", 0.6), (1, "CONT", 0.0), (0, "TERM", 0.0)]
+    {
+        send_signal(ranks[index].0.id(), signal);
+        std::thread::sleep(std::time::Duration::from_secs_f64(seconds));
+    }
+    let (status, text) = ranks[0].wait_for_exit();
+    assert_eq!(status, Some(143), "{text}");
+}
+
+#[test]
 fn a_network_failure_ends_all_ranks() {
     let workspace = create_workspace();
     let arguments = format_arguments(JOB, &format!("{ENDLESS_FLAGS} --gpus 2"));

@@ -50,6 +50,7 @@ fn a_launch_that_cannot_work_says_why() {
     for (flags, rank, expected_status, expected_text) in [
         ("--gpus 4", None, 1, "--gpus 4 needs cuda:0 to cuda:3, but the driver lists 3 GPU(s)"),
         ("--gpus 2 --device cpu", None, 2, "2 ranks need GPUs, not --device cpu"),
+        ("--gpus 2 --eval-data /dev/stdin", None, 2, "/dev/stdin is a pipe"),
         ("", Some((1, 2)), 2, "pass --out"),
         ("--gpus 3", Some((0, 2)), 2, "--gpus is 3, but the launcher started 2 ranks"),
         ("", Some((2, 2)), 2, "RANK is 2, but WORLD_SIZE is 2"),
