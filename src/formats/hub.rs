@@ -10,8 +10,8 @@ use hf_hub::{HFClientSync, HFError, HFRepositorySync, RepoTypeModel};
 use indicatif::{ProgressBar, ProgressStyle};
 
 use super::source::{
-    AUXILIARY_FILE_NAMES, CONFIG_NAME, ENCODER_CONFIG_NAME, HubName, LAYA_CONFIG_NAME, QUESTIONS_NAME, RequiredFiles,
-    TOKENIZER_DIRECTORY_NAME, TOKENIZER_NAME,
+    AUXILIARY_FILE_NAMES, CONFIG_NAME, ENCODER_CONFIG_NAME, HubName, LAYA_CONFIG_NAME, QUESTIONS_NAME, RepositoryInfo,
+    RequiredFiles, TOKENIZER_DIRECTORY_NAME, TOKENIZER_NAME,
 };
 use super::tensors::{INDEX_SUFFIX, SAFETENSORS_NAME, WEIGHT_FILE_NAMES, read_shard_names};
 
@@ -37,8 +37,8 @@ impl HubName<'_> {
         file.lock().map(|()| file)
     }
 
-    /// Creates the repository as a private one unless it exists, and returns whether it is private.
-    pub fn create_repository(&self) -> Result<bool> {
+    /// Creates the repository as a private one unless it exists.
+    pub fn create_repository(&self) -> Result<RepositoryInfo> {
         ensure!(!is_offline(), "HF_HUB_OFFLINE is set");
         let create = || {
             let (client, id) = (HFClientSync::new()?, format!("{}/{}", self.owner, self.name));
@@ -50,7 +50,9 @@ impl HubName<'_> {
                 created => created.and_then(|_| read_info()),
             }
         };
-        Ok(create().map_err(describe_write_error)?.private == Some(true))
+        let info = create().map_err(describe_write_error)?;
+        let file_names = info.siblings.into_iter().flatten().map(|file| file.rfilename).collect();
+        Ok(RepositoryInfo { is_private: info.private == Some(true), file_names, tags: info.tags.unwrap_or_default() })
     }
 
     /// Uploads the files `names` of `directory` as one commit. Those that the hub stores as large files go through Xet.

@@ -79,6 +79,13 @@ impl ModelSource {
     }
 }
 
+pub struct RepositoryInfo {
+    pub is_private: bool,
+    pub file_names: Vec<String>,
+    /// These include the tags of its model card.
+    pub tags: Vec<String>,
+}
+
 #[derive(Debug, PartialEq, Eq)]
 pub struct HubName<'a> {
     pub owner: &'a str,
@@ -107,7 +114,7 @@ impl HubName<'_> {
         bail!("{}/{} does not exist, and {}", self.owner, self.name, Self::NO_CLIENT_MESSAGE)
     }
 
-    pub fn create_repository(&self) -> Result<bool> {
+    pub fn create_repository(&self) -> Result<RepositoryInfo> {
         bail!(Self::NO_CLIENT_MESSAGE)
     }
 

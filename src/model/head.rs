@@ -19,15 +19,29 @@ pub struct OutputHead<'a> {
 }
 
 impl OutputHead<'_> {
+    pub fn get_chunk_size(vocab_size: usize) -> usize {
+        (CHUNK_ELEMENT_COUNT / vocab_size).next_multiple_of(MIN_CHUNK_ROW_COUNT).max(MIN_CHUNK_ROW_COUNT)
+    }
+
     pub fn list_chunks(row_count: usize, vocab_size: usize) -> impl Iterator<Item = Range<usize>> {
-        let size = (CHUNK_ELEMENT_COUNT / vocab_size).next_multiple_of(MIN_CHUNK_ROW_COUNT).max(MIN_CHUNK_ROW_COUNT);
+        let size = Self::get_chunk_size(vocab_size);
         (0..row_count).step_by(size).map(move |start| start..row_count.min(start + size))
     }
 
-    /// Returns the first `vocab_size` logits of each row, padded as the losses need them.
+    /// Rows are padded as the losses need them.
+    pub fn allocate_logits(device: &Device, row_count: usize, vocab_size: usize) -> Result<Tensor> {
+        Ok(device.allocate_activation(row_count, vocab_size.next_multiple_of(8))?.slice_columns(0..vocab_size))
+    }
+
+    /// Returns the first `vocab_size` logits of each row.
     pub fn compute_logits(&self, device: &Device, hidden: &Tensor, vocab_size: usize) -> Result<Tensor> {
-        let padded = device.allocate_activation(hidden.row_count(), vocab_size.next_multiple_of(8))?;
-        let (logits, weight) = (padded.slice_columns(0..vocab_size), &self.weight.slice_rows(0..vocab_size));
+        self.write_logits(device, &Self::allocate_logits(device, hidden.row_count(), vocab_size)?, hidden)
+    }
+
+    /// As `compute_logits`, into the first rows of `buffer`.
+    pub fn write_logits(&self, device: &Device, buffer: &Tensor, hidden: &Tensor) -> Result<Tensor> {
+        let (logits, weight) =
+            (buffer.slice_rows(0..hidden.row_count()), &self.weight.slice_rows(0..buffer.column_count()));
         multiply(device, &logits, (hidden, weight), MatmulForm::Forward, None).map(|()| logits)
     }
 

@@ -14,9 +14,15 @@ use super::record::{MUTABLE_SETTINGS, RunRecord};
 use super::run_directory::FINAL_NAME;
 use super::shared_settings::{find_hub_name, format_number, list_shared_settings};
 use crate::formats::atomic::write_file;
+use crate::formats::source::RepositoryInfo;
 use crate::model::adapter::ADAPTER_WEIGHTS_NAME;
 
-const CARD_NAME: &str = "README.md";
+pub const CARD_NAME: &str = "README.md";
+
+/// Returns whether the repository has a card without the tag that ours have.
+pub fn has_foreign_card(info: &RepositoryInfo) -> bool {
+    info.file_names.iter().any(|name| name == CARD_NAME) && !info.tags.iter().any(|tag| tag == "retort")
+}
 
 /// Writes the card into `directory`, which becomes `name` in the run, if that is `final/`.
 pub fn write_model_card(run_path: &Path, record: &RunRecord, step: usize, name: &str, directory: &Path) -> Result<()> {

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail, ensure};
 
 use super::artifact::Manifest;
+use super::card::{CARD_NAME, has_foreign_card};
 use super::run_directory::{BEST_NAME, FINAL_NAME};
 use crate::console::{print_line, print_warning};
 use crate::formats::source::HubName;
@@ -53,13 +54,15 @@ impl PushSettings {
         let (name, path, repository) = (self.get_name(), directory.display(), &self.repository);
         let upload = || {
             // The check at the start may have failed, and the visibility may have changed since.
-            self.check_visibility(name.create_repository()?)?;
+            let info = name.create_repository()?;
+            self.check_visibility(info.is_private)?;
             let manifest = Manifest::read(directory)?;
             if let Some(missing_path) = manifest.find_missing_file(directory) {
                 bail!("{} has been removed", missing_path.display());
             }
             let message = format!("Upload the model of step {}", manifest.step);
-            name.upload_files(directory, manifest.files.into_keys().collect(), &message)
+            let names = manifest.files.into_keys().filter(|name| name != CARD_NAME || !has_foreign_card(&info));
+            name.upload_files(directory, names.collect(), &message)
         };
         print_line(format_args!("pushing {path} to {repository}"));
         match upload() {
@@ -83,7 +86,7 @@ impl<'a> Pusher<'a> {
     /// Creates the repository, and rejects a public one.
     pub fn open(settings: &'a PushSettings) -> Result<Self> {
         match settings.get_name().create_repository() {
-            Ok(is_private) => settings.check_visibility(is_private)?,
+            Ok(info) => settings.check_visibility(info.is_private)?,
             Err(error) => print_warning(format_args!("cannot create {} on the hub: {error:#}", settings.repository)),
         }
         Ok(Self { settings, is_pending: false, last_attempt: None })

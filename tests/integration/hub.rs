@@ -195,3 +195,15 @@ fn opd_pushes_only_its_final_model() {
         assert_eq!(command.output().unwrap().status.code(), Some(2), "{name}");
     }
 }
+
+#[test]
+fn a_push_replaces_only_our_own_model_card() {
+    let (workspace, repository) = (Workspace::new(2), MockRepository::start());
+    for (tag, is_replaced) in [("llama", false), ("retort", true)] {
+        repository.lock_state().card_tags = Some(vec![tag]);
+        let command = workspace.create_opd_command("--out run --overwrite --push owner/name");
+        expect_success(&mut repository.connect_command(command));
+        let commit = repository.lock_state().commits.pop().unwrap();
+        assert_eq!(commit.files.contains_key(Path::new("README.md")), is_replaced);
+    }
+}

@@ -20,7 +20,7 @@ pub const STORAGE_TOKEN: &str = "xet_0123456789abcdef0123456789abcdef";
 
 pub struct Commit {
     pub summary: String,
-    files: BTreeMap<PathBuf, Vec<u8>>,
+    pub files: BTreeMap<PathBuf, Vec<u8>>,
 }
 
 #[derive(Default)]
@@ -30,6 +30,8 @@ pub struct Repository {
     /// A request whose path contains this text gets this status, and an error that repeats its token.
     pub failure: Option<(&'static str, u16)>,
     pub commits: Vec<Commit>,
+    /// Of a model card that it has from the start.
+    pub card_tags: Option<Vec<&'static str>>,
     endpoint: String,
     /// By hash: the bytes of a xorb's chunks, and the offset of each chunk and of the end.
     xorbs: HashMap<String, (Vec<u8>, Vec<u32>)>,
@@ -66,7 +68,13 @@ impl Repository {
                 (200, json!({"url": "owner/name"}))
             }
             _ if self.is_private.is_none() => (404, json!({"error": "Repository not found"})),
-            ("GET", "/api/models/owner/name") => (200, json!({"id": "owner/name", "private": self.is_private})),
+            ("GET", "/api/models/owner/name") => {
+                let siblings = self.card_tags.as_ref().map(|_| json!([{"rfilename": "README.md"}]));
+                (
+                    200,
+                    json!({"id": "owner/name", "private": self.is_private, "siblings": siblings, "tags": self.card_tags}),
+                )
+            }
             ("POST", "/api/models/owner/name/preupload/main") => {
                 let describe_file = |file: &Value| {
                     let mode = if is_large_file(&file["path"]) { "lfs" } else { "regular" };

@@ -44,7 +44,7 @@ def list_branches(config: JsonObject, kind: str, index: int) -> Iterator[tuple[s
         yield "norm", "mixer", Mamba(config, 16 if kind == "mamba" else 8)
     elif kind == "rwkv":
         yield "ln1", "attention", RwkvAttention(size)
-        yield "ln2", "feed_forward", RwkvFeedForward(size, config["intermediate_size"])
+        yield "ln2", "feed_forward", RwkvFeedForward(size, 4 * size)
     elif kind not in ("gru", "lstm"):
         if kind in LINEAR_ATTENTION_NAMES:
             yield "input_layernorm", LINEAR_ATTENTION_NAMES[kind], LinearAttention(config, kind)

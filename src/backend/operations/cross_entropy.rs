@@ -82,7 +82,7 @@ pub struct PreferenceLoss<'a> {
     pub log_ratios: &'a Tensor,
     /// Each token's negative log-probability. It is overwritten with the derivative by that value.
     pub token_losses: &'a Tensor,
-    /// A `PreferencePair` a row. Together they cover each row of `token_losses` once.
+    /// A `PreferencePair` a row. Their rows of `token_losses` are disjoint, and other rows are left as they are.
     pub pairs: &'a Tensor,
     pub beta: f32,
 }

@@ -4,6 +4,7 @@ pub mod dataset;
 mod inputs;
 mod job;
 pub mod memory;
+mod preference;
 mod records;
 pub mod settings;
 pub mod step;

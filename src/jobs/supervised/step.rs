@@ -2,9 +2,10 @@
 
 use anyhow::Result;
 
+use super::preference::PreferenceHead;
 use crate::backend::DType::F32;
 use crate::backend::operations::{
-    CrossEntropy, CrossEntropyWeights, DivergenceRow, FillZero, PreferenceLoss, PreferencePair, SampleTargets,
+    CrossEntropy, CrossEntropyWeights, DivergenceRow, FillZero, PreferencePair, SampleTargets,
 };
 use crate::backend::{Device, Tensor};
 use crate::data::token_file::{Token, count_targets};
@@ -232,27 +233,13 @@ impl Stepper<'_> {
 
     /// Writes `terms`. In training, overwrites `hidden` with its gradient.
     fn run_head(self, pass: &Pass, hidden: &Tensor, terms: &Tensor, training: Option<&Training>) -> Result<()> {
-        let Objective::Preference { beta } = self.objective else {
-            return self.run_chunks(pass, hidden, terms, training, None);
-        };
-        // A pair's gradient depends on all its tokens, so the logits are computed twice.
-        let allocate_column = || self.device.allocate_scratch(F32, hidden.row_count(), 1);
-        let (token_losses, pairs) = (&allocate_column()?, &self.device.upload_rows(&pass.pairs)?);
-        self.run_chunks(pass, hidden, token_losses, None, None)?;
-        self.device.compute_preference_loss(&PreferenceLoss { log_ratios: terms, token_losses, pairs, beta })?;
-        training.map_or(Ok(()), |_| self.run_chunks(pass, hidden, &allocate_column()?, training, Some(token_losses)))
-    }
-
-    /// As `run_head`, for the cross-entropy of each target.
-    fn run_chunks(
-        self,
-        pass: &Pass,
-        hidden: &Tensor,
-        losses: &Tensor,
-        training: Option<&Training>,
-        row_scales: Option<&Tensor>,
-    ) -> Result<()> {
         let (device, head, vocab_size) = (self.device, self.model.get_head(), self.model.decoder.config.vocab_size);
+        let gradient_scale = training.map(|training| training.gradient_scale);
+        if let Objective::Preference { beta } = self.objective {
+            let head =
+                PreferenceHead { head, vocab_size, targets: &pass.targets, pairs: &pass.pairs, beta, gradient_scale };
+            return head.compute_log_ratios(device, terms, hidden);
+        }
         let mut weights = match (self.objective, training) {
             (Objective::CrossEntropy(weights), Some(_)) => weights,
             _ => CrossEntropyWeights::PLAIN,
@@ -272,16 +259,14 @@ impl Stepper<'_> {
                     first_index: (training.first_term + rows.start) as u32,
                 })?;
             }
-            let (gradient_scale, row_scales) =
-                (training.map(|training| training.gradient_scale), row_scales.map(slice));
-            let (losses, row_scales) = (&slice(losses), row_scales.as_ref());
+            let losses = &slice(terms);
             device.compute_cross_entropy(&CrossEntropy {
                 losses,
                 logits,
                 targets,
                 weights,
                 gradient_scale,
-                row_scales,
+                row_scales: None,
             })?;
             let Some(Training { gradient_scale, teacher_rows, .. }) = training else { continue };
             let mut logit_gradients = vec![logits.clone()];
