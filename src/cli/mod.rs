@@ -7,6 +7,7 @@ mod completions;
 mod decisions;
 mod demo;
 mod doctor;
+mod examples;
 mod export;
 mod generate;
 mod opd;
@@ -129,7 +130,7 @@ fn create_command() -> clap::Command {
     for name in ["pretrain", "sft", "dpo"] {
         command = command.mut_subcommand(name, original_supervised::add_hidden_flags);
     }
-    command
+    examples::add_examples(command)
 }
 
 fn parse_command_line() -> Result<CommandLine> {

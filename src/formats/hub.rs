@@ -94,8 +94,7 @@ struct Snapshot {
 impl Snapshot {
     fn download_files(mut self, required_files: RequiredFiles) -> Result<PathBuf> {
         let (first_name, has_weights) = match required_files {
-            RequiredFiles::Tokenizer => (TOKENIZER_NAME, false),
-            RequiredFiles::Config => (CONFIG_NAME, false),
+            RequiredFiles::Tokenizer | RequiredFiles::Config => (TOKENIZER_NAME, false),
             RequiredFiles::Model => (CONFIG_NAME, true),
             RequiredFiles::DecisionModel { variant, has_weights } => {
                 if let Some(directory) = self.download_laya_files(variant, has_weights)? {
@@ -107,6 +106,9 @@ impl Snapshot {
         let directory = self.pin_revision(&self.download_required(first_name)?, first_name)?;
         for name in AUXILIARY_FILE_NAMES {
             self.download_optional(name)?;
+        }
+        if matches!(required_files, RequiredFiles::Config) {
+            self.download_optional(CONFIG_NAME)?;
         }
         if has_weights {
             self.download_weights()?;

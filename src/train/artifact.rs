@@ -12,6 +12,12 @@ use super::record::{Checksum, FORMAT_VERSION, RunRecord, read_versioned};
 use crate::formats::atomic::{PARTIAL_PREFIX, list_directory, replace_file, sync_directory, write_file};
 
 pub const MANIFEST_NAME: &str = "retort.json";
+pub const CARD_NAME: &str = "README.md";
+
+/// Returns the last line of a model card that starts with `text`. Users edit cards, which makes them theirs.
+pub fn format_checksum_line(text: &str) -> String {
+    format!("<!-- crc32c {:08x} -->\n", crc32c::crc32c(text.as_bytes()))
+}
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Manifest {
@@ -39,6 +45,14 @@ impl Manifest {
     /// Returns the manifest if it and all its files exist.
     pub fn read_complete(directory: &Path) -> Option<Self> {
         Self::read(directory).ok().filter(|manifest| manifest.find_missing_file(directory).is_none())
+    }
+
+    /// Returns whether retort may replace or delete the file `name`.
+    pub fn owns_file(&self, directory: &Path, name: &str) -> bool {
+        let is_unedited =
+            |card: String| card.rfind("<!--").is_some_and(|end| card[end..] == format_checksum_line(&card[..end]));
+        self.files.contains_key(name)
+            && (name != CARD_NAME || fs::read_to_string(directory.join(name)).is_ok_and(is_unedited))
     }
 
     pub fn find_missing_file(&self, directory: &Path) -> Option<PathBuf> {
@@ -115,7 +129,7 @@ pub fn remove_artifact(directory: &Path) -> Result<()> {
     let (own_names, other_names): (Vec<_>, Vec<_>) = list_files(directory)?
         .into_iter()
         .filter(|name| name != MANIFEST_NAME)
-        .partition(|name| manifest.files.contains_key(name));
+        .partition(|name| manifest.owns_file(directory, name));
     let result = if other_names.is_empty() {
         // The rename keeps a half-deleted directory from appearing under its name.
         let path = get_staging_path(directory);

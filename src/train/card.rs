@@ -7,7 +7,7 @@ use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Serde;
 use serde_json::{Value, json};
 
-use super::artifact::Manifest;
+use super::artifact::{CARD_NAME, Manifest, format_checksum_line};
 use super::logs::list_scalars;
 use super::read_evaluations;
 use super::record::{MUTABLE_SETTINGS, RunRecord};
@@ -17,8 +17,6 @@ use crate::formats::atomic::write_file;
 use crate::formats::source::RepositoryInfo;
 use crate::model::adapter::ADAPTER_WEIGHTS_NAME;
 
-pub const CARD_NAME: &str = "README.md";
-
 /// Returns whether the repository has a card without the tag that ours have.
 pub fn has_foreign_card(info: &RepositoryInfo) -> bool {
     info.file_names.iter().any(|name| name == CARD_NAME) && !info.tags.iter().any(|tag| tag == "retort")
@@ -27,7 +25,7 @@ pub fn has_foreign_card(info: &RepositoryInfo) -> bool {
 /// Writes the card into `directory`, which becomes `name` in the run, if that is `final/`.
 pub fn write_model_card(run_path: &Path, record: &RunRecord, step: usize, name: &str, directory: &Path) -> Result<()> {
     let target = run_path.join(name);
-    let is_own = || Manifest::read(&target).is_ok_and(|manifest| manifest.files.contains_key(CARD_NAME));
+    let is_own = || Manifest::read(&target).is_ok_and(|manifest| manifest.owns_file(&target, CARD_NAME));
     if name != FINAL_NAME || (target.join(CARD_NAME).exists() && !is_own()) {
         return Ok(());
     }
@@ -60,8 +58,6 @@ pub fn write_model_card(run_path: &Path, record: &RunRecord, step: usize, name: 
     });
     let mut environment = minijinja::Environment::new();
     environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).build()?);
-    write_file(
-        &directory.join(CARD_NAME),
-        environment.render_str(include_str!("card.md.jinja"), minijinja::Value::from(Serde(context)))?,
-    )
+    let text = environment.render_str(include_str!("card.md.jinja"), minijinja::Value::from(Serde(context)))? + "\n\n";
+    write_file(&directory.join(CARD_NAME), format!("{text}{}", format_checksum_line(&text)))
 }

@@ -9,6 +9,9 @@ use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
+use super::REPORT_NAME;
+use super::algorithm::Algorithm;
+use super::run_directory::LAST_NAME;
 use crate::backend::Device;
 
 /// The version of `run.json`, of the logs and of `retort.json`.
@@ -117,6 +120,22 @@ pub struct RunRecord {
 }
 
 impl RunRecord {
+    /// A record without `results` has those that follow from its job and its algorithms.
+    pub fn list_results(&self) -> Vec<String> {
+        self.results.clone().unwrap_or_else(|| {
+            let algorithms = self.settings.get("algorithm").and_then(Value::as_array).into_iter().flatten();
+            let has_average =
+                algorithms.filter_map(|text| Algorithm::parse(text.as_str()?).ok()).any(Algorithm::is_average);
+            let has_report = ["pretrain", "sft", "dpo"].contains(&self.job.as_str());
+            has_average
+                .then_some(LAST_NAME)
+                .into_iter()
+                .chain(has_report.then_some(REPORT_NAME))
+                .map(str::to_owned)
+                .collect()
+        })
+    }
+
     pub fn new(job: &str, device: &Device, settings: &impl Serialize, inputs: Vec<InputFile>) -> Result<Self> {
         let mut settings: Map<String, Value> = serde_json::from_value(serde_json::to_value(settings)?)?;
         let info = device.backend().get_info();

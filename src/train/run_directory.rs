@@ -155,7 +155,7 @@ impl<'a> RunDirectory<'a> {
     }
 
     fn find_start(
-        mut self,
+        self,
         mut record: RunRecord,
         settings: &TrainSettings,
         job_files: &[&str],
@@ -163,12 +163,10 @@ impl<'a> RunDirectory<'a> {
         let last_name = settings.optimizer.algorithms.has_average().then_some(LAST_NAME);
         record.results =
             Some(job_files.iter().copied().chain([PAGE_NAME]).chain(last_name).map(str::to_owned).collect());
-        // A record that lists no results had the same ones, if it had the same job and algorithms.
-        if let Some(saved) = &mut self.saved_record
-            && (saved.results.is_none() && saved.job == record.job)
-            && saved.settings.get("algorithm") == record.settings.get("algorithm")
-        {
-            saved.results = record.results.clone();
+        let page_path = self.path.join(PAGE_NAME);
+        if page_path.symlink_metadata().is_ok() && !self.list_optional_results().contains(&page_path) {
+            print_warning(format_args!("{} is not this run's, and is kept; see retort report", page_path.display()));
+            record.results.iter_mut().for_each(|names| names.retain(|name| name != PAGE_NAME));
         }
         let path = self.path.display();
         let check_record = |saved: &RunRecord, source: &Path| {
@@ -211,9 +209,9 @@ impl<'a> RunDirectory<'a> {
 
     /// Returns those of the saved run's `results` that it has written.
     fn list_optional_results(&self) -> Vec<PathBuf> {
-        let names = self.saved_record.iter().flat_map(|record| &record.results).flatten();
+        let names = self.saved_record.iter().flat_map(RunRecord::list_results);
         // Only a name in the directory itself may be deleted, whatever the record says.
-        let paths = names.filter_map(|name| Some(self.path.join(Path::new(name).file_name()?)));
+        let paths = names.filter_map(|name| Some(self.path.join(Path::new(&name).file_name()?)));
         let is_model = |path: &Path| Manifest::read(path).is_ok_and(|manifest| manifest.run.is_none());
         let is_result = |path: &PathBuf| if path.ends_with(LAST_NAME) { is_model(path) } else { path.is_file() };
         paths.filter(|path| !path.is_symlink() && is_result(path)).collect()

@@ -36,6 +36,10 @@ pub fn list_shared_settings(record: &RunRecord) -> impl Iterator<Item = (&str, S
 
 /// Returns `owner/name` if the model of the setting `key` came from the hub. A relative path can have that form too.
 pub fn find_hub_name(record: &RunRecord, key: &str) -> Option<String> {
+    // With `--arch`, the setting `model` names only the tokenizer.
+    if key == "model" && record.settings.get("arch").is_some_and(Value::is_string) {
+        return None;
+    }
     let HubName { owner, name, .. } = HubName::parse(record.settings.get(key)?.as_str()?)?;
     let cache_name = format!("models--{owner}--{name}");
     let is_cached = record.inputs.iter().any(|file| file.path.iter().any(|component| *component == *cache_name));

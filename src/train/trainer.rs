@@ -12,7 +12,7 @@ use super::card::write_model_card;
 use super::checkpoint::{CheckpointWriter, WRITERS, format_checkpoint_name};
 use super::logs::{LOG_NAMES, Logs, read_rows};
 use super::optimizer::{Optimizer, WeightSelection};
-use super::page::write_page;
+use super::page::{PAGE_NAME, write_page};
 use super::progress::Progress;
 use super::push::Pusher;
 use super::run_directory::{BEST_NAME, FINAL_NAME, LAST_NAME, PreparedRun};
@@ -71,7 +71,7 @@ pub fn train(job: &mut dyn Job, optimizer: &Optimizer, settings: &TrainSettings,
         step,
     };
     trainer.run_steps(&stop_request)?;
-    if ranks.is_primary() {
+    if ranks.is_primary() && run.record.list_results().iter().any(|name| name == PAGE_NAME) {
         write_page(run_path);
     }
     Ok(())

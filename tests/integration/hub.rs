@@ -150,7 +150,13 @@ fn render_pretrain_downloads_the_config_for_its_eos() {
         let arguments = format!("render pretrain {flag} owner/public@v1 --data text.txt --block-size 1");
         assert_eq!(parse_rows(&expect_success(&mut hub.create_command(&arguments)).0)[0]["input_ids"][1], eos_id);
     }
-    assert_eq!(hub.take_downloads(), ["config.json", "tokenizer.json", "tokenizer_config.json"]);
+    assert_eq!(hub.take_downloads(), ["tokenizer.json", "tokenizer_config.json", "config.json"]);
+
+    let hub = MockHub::start();
+    expect_success(&mut hub.create_command("render opd --model owner/public@v1 --data data.jsonl"));
+    expect_success(
+        hub.create_command("render sft --model owner/public@v1 --data data.jsonl").env("HF_HUB_OFFLINE", "1"),
+    );
 }
 
 #[test]
@@ -164,6 +170,13 @@ fn the_model_card_names_a_base_model_from_the_hub() {
         card.starts_with("---\nlibrary_name: peft\nbase_model: \"owner/public\"\ntags: [retort, sft]\n---\n"),
         "{card}"
     );
+    fs::write(hub.root.path().join("text.txt"), "abc").unwrap();
+    expect_success(
+        &mut hub.create_command(
+            "pretrain --tokenizer owner/public@v1 --data text.txt --block-size 2 --device cpu --out new",
+        ),
+    );
+    assert!(!fs::read_to_string(hub.root.path().join("new/final/README.md")).unwrap().contains("owner"));
 }
 
 #[test]

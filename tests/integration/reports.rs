@@ -50,7 +50,11 @@ fn a_resume_writes_the_same_card_and_keeps_the_users_files() {
     let own_files = ["run/final/README.md", "run/tensorboard/events.out.tfevents.1.host", "other/report.html"];
     own_files.iter().for_each(|path| retort::formats::atomic::write_file(&workspace.join(path), path).unwrap());
     workspace.train("run", "--overwrite");
-    workspace.expect_rejection("other", "", &["report.html was not written by this run"]);
+    ["", "--overwrite"].iter().for_each(|flags| _ = workspace.train("other", flags));
+    let edited_card = read_text(&workspace, "whole/final/README.md").replace("# A model", "# My model");
+    fs::write(workspace.join("whole/final/README.md"), &edited_card).unwrap();
+    workspace.train("whole", "--overwrite");
+    assert_eq!(read_text(&workspace, "whole/final/README.md"), edited_card);
     assert_eq!(own_files.map(|path| read_text(&workspace, path)), own_files);
     assert_eq!(workspace.list_names("run/tensorboard").len(), 2);
 }

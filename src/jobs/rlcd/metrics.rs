@@ -140,8 +140,12 @@ fn count_labels<'a>(group: &[&'a Prediction]) -> Vec<LabelCounts<'a>> {
     group_by_key(options, |option| option.0).into_iter().map(count).collect()
 }
 
-/// Returns, for each label as the expected one, the count of each answer that occurs.
+/// Returns, for each label as the expected one, the count of each answer that occurs. Returns null if the records have
+/// options of their own, which are their text and do not belong in a report.
 fn count_confusions(group: &[&Prediction], labels: &[LabelCounts]) -> Value {
+    if group.iter().any(|prediction| prediction.question.labels != group[0].question.labels) {
+        return Value::Null;
+    }
     let mut confusion = Value::from_iter(labels.iter().map(|counts| (counts.label, json!({}))));
     for prediction in group {
         let labels = &prediction.question.labels;

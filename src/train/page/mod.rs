@@ -154,7 +154,10 @@ fn describe_questions(runs: &[Run]) -> Vec<Value> {
     };
     let describe_question = |(name, entries): (&String, Vec<(usize, &Value)>)| {
         let series = Vec::from_iter(entries.iter().filter_map(create_series));
-        let matrices = entries.iter().map(|(index, metrics)| (index, create_confusion_matrix(&metrics["confusion"])));
+        let matrices = entries
+            .iter()
+            .filter(|(_, metrics)| metrics["confusion"].is_object())
+            .map(|(index, metrics)| (index, create_confusion_matrix(&metrics["confusion"])));
         let reliability = Chart::over_probabilities("accuracy by confidence".to_owned(), &series);
         json!({"name": name, "reliability": reliability, "matrices": Vec::from_iter(matrices)})
     };

@@ -61,11 +61,13 @@ fn ranks_that_accumulate_agree_in_every_stepper() {
     let zoo = "pretrain --arch hybrid --tokenizer model --data stream --block-size 2 --set hidden_size=64 \
         --set num_attention_heads=2 --set intermediate_size=64 --set num_hidden_layers=2";
     for job in [OPD, RLCD, &format!("{SFT} --lora-rank 8 --lora-dropout 0.2"), zoo] {
-        train_reference(&workspace, job, "", 4);
+        // These runs have two steps, and Adam would scale the rounding of the first beyond a bound on the second.
+        let job = &format!("{job} --optimizer sgd --scheduler constant");
+        train_reference(&workspace, job, "--lr 0.1", 4);
         expect_success(&mut create_gpu_command(
             &workspace,
             job,
-            "--gpus 2 --accumulation-steps 2 --out run --overwrite",
+            "--lr 0.1 --gpus 2 --accumulation-steps 2 --out run --overwrite",
         ));
         assert_runs_agree(&workspace, "run");
     }

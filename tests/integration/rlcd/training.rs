@@ -111,6 +111,19 @@ fn the_report_has_each_questions_confusion_matrix_and_keeps_markup_as_text() {
 }
 
 #[test]
+fn the_report_omits_options_that_are_a_records_own() {
+    let workspace = create_workspace(3);
+    let create_record = |option: &str| {
+        let question = json!({"type": "choice", "instructions": "Which?", "criteria": [option, "other"]});
+        json!({"state": option, "questions": {"own": question}, "expected": {"own": option}})
+    };
+    write_rows(workspace.join("gold.jsonl"), &["secret one", "secret two"].map(create_record));
+    train_model(&workspace, "run", "--gold gold.jsonl");
+    assert_contains(&std::fs::read_to_string(workspace.join("run/eval.jsonl")).unwrap(), &["secret"]);
+    assert!(!std::fs::read_to_string(workspace.join("run/report.html")).unwrap().contains("secret"));
+}
+
+#[test]
 fn the_last_evaluation_can_be_best_and_a_tie_keeps_the_earlier() {
     let workspace = create_workspace(90);
     let get_best_step = |run: &str| read_json(&workspace.join(run).join("best/retort.json"))["step"].clone();

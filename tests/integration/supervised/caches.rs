@@ -57,6 +57,17 @@ fn a_run_without_caches_or_listed_results_resumes_from_any_step() {
 }
 
 #[test]
+fn a_run_without_listed_results_is_overwritten_with_other_algorithms() {
+    let workspace = create_workspace(TinyModel::new("llama"));
+    train(&workspace, DPO, "run", &format!("{FLAGS} --algorithm ema"));
+    edit_json(&workspace.join("run/run.json"), |record| drop(record.as_object_mut().unwrap().remove("results")));
+    fs::write(workspace.join("run/report.html"), "mine").unwrap();
+    train(&workspace, DPO, "run", &format!("{FLAGS} --overwrite"));
+    assert!(!workspace.join("run/last").exists());
+    assert_eq!(fs::read_to_string(workspace.join("run/report.html")).unwrap(), "mine");
+}
+
+#[test]
 fn the_caches_of_other_data_weights_or_batches_are_not_used() {
     let workspace = create_workspace(TinyModel::new("llama"));
     TinyModel::new("llama").with_seed(1).write(workspace.join("other_model"));
